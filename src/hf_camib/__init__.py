@@ -1,0 +1,1 @@
+"""Sentiment, humour and sarcasm from words, voice and pictures."""

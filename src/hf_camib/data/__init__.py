@@ -1,0 +1,1 @@
+"""Files to examples. Nothing here knows a model."""
