@@ -1,0 +1,96 @@
+"""Seeded, stratified splits that keep groups and duplicate texts together."""
+
+import unicodedata
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from hf_camib.messages import InputError
+
+SCORE_BINS = 10
+
+
+def assign_splits(
+    labels: Sequence[float],
+    *,
+    fractions: Mapping[str, float],
+    groups: Sequence[str | None] | None = None,
+    texts: Sequence[str] | None = None,
+    seed: int = 0,
+) -> list[str]:
+    """Name a part for each row, so that each part gets about its fraction of every class or band of scores."""
+    if not fractions or min(fractions.values()) <= 0 or abs(sum(fractions.values()) - 1) > 1e-6:
+        raise InputError(f"The fractions of a split must be positive and add up to 1, but are {dict(fractions)}.")
+    blocks = find_blocks(len(labels), groups, texts)
+    if len(blocks) < len(fractions):
+        raise InputError(
+            f"Cannot split {len(labels)} rows into {', '.join(fractions)}: rows that share a group or a text stay "
+            f"together, which leaves only {len(blocks)} to share out. Add rows, use finer groups or give the split."
+        )
+    strata = stratify(labels)
+    stratum_sizes = Counter(strata)
+    blocks = [blocks[index] for index in np.random.default_rng(seed).permutation(len(blocks))]
+    # Large blocks go first, while small ones can still make up for them; a rare class starts in the largest part.
+    blocks.sort(key=lambda rows: (-len(rows).bit_length(), stratum_sizes[strata[rows[0]]], strata[rows[0]]))
+    parts = _share_out(blocks, strata, fractions)
+    for members in parts.values():
+        if not members:
+            members.append(max(parts.values(), key=len).pop())
+    names = {row: name for name, members in parts.items() for rows in members for row in rows}
+    return [names[row] for row in range(len(labels))]
+
+
+def find_blocks(count: int, groups: Sequence[str | None] | None, texts: Sequence[str] | None) -> list[list[int]]:
+    """Gather the rows that a split must not separate: those linked by a group, a text or a chain of both."""
+    parents = list(range(count))
+
+    def root(row: int) -> int:
+        while parents[row] != row:
+            parents[row] = parents[parents[row]]
+            row = parents[row]
+        return row
+
+    for keys in (groups, None if texts is None else map(_plain_text, texts)):
+        if keys is None:
+            continue
+        first_rows: dict[str, int] = {}
+        for row, key in zip(range(count), keys, strict=True):
+            if key not in (None, ""):
+                parents[root(row)] = root(first_rows.setdefault(key, row))
+    blocks: dict[int, list[int]] = {}
+    for row in range(count):
+        blocks.setdefault(root(row), []).append(row)
+    return list(blocks.values())
+
+
+def stratify(labels: Sequence[float]) -> list[int]:
+    """Number each row's class or, for scores, its quantile bin."""
+    values = np.asarray(labels, dtype=float)
+    distinct, classes = np.unique(values, return_inverse=True)
+    if len(distinct) <= SCORE_BINS or np.array_equal(distinct, np.arange(len(distinct))):
+        return classes.tolist()
+    return np.searchsorted(np.quantile(values, np.arange(1, SCORE_BINS) / SCORE_BINS), values).tolist()
+
+
+def _plain_text(text: str | None) -> str:
+    return " ".join(unicodedata.normalize("NFKC", text or "").casefold().split())
+
+
+def _share_out(
+    blocks: list[list[int]], strata: list[int], fractions: Mapping[str, float]
+) -> dict[str, list[list[int]]]:
+    """Give each block to the part where it adds least to the chi-squared gap from the wanted counts."""
+    parts: dict[str, list[list[int]]] = {name: [] for name in fractions}
+    held: dict[str, Counter[int | None]] = {name: Counter() for name in fractions}
+    for rows in blocks:
+        counts: Counter[int | None] = Counter(strata[row] for row in rows)
+        counts[None] = len(rows)  # The part's size counts as one more stratum.
+        costs = {
+            name: sum(count * (2 * held[name][key] + count) for key, count in counts.items()) / fraction
+            for name, fraction in fractions.items()
+        }
+        best = min(costs, key=costs.__getitem__)
+        parts[best].append(rows)
+        held[best].update(counts)
+    return parts

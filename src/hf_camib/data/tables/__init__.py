@@ -1,0 +1,1 @@
+"""The user's own tables: one reader for training, prediction, evaluation and calibration."""

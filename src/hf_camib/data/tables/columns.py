@@ -1,0 +1,100 @@
+"""Which of a table's columns holds which part of an example."""
+
+import re
+from collections.abc import Collection
+
+from hf_camib.data.tables.options import TableOptions
+from hf_camib.messages import InputError
+
+# For each role, names in order of preference. Those in one string rank equally, so two of them are ambiguous.
+USUAL_NAMES = {
+    "text": (
+        "text",
+        "sentence utterance transcript transcription tweet tweet_text comment review review_text headline message "
+        "content caption punchline response",
+    ),
+    "words": ("words",),
+    "label": (
+        "label labels",
+        "target class sentiment polarity sarcasm sarcastic is_sarcastic irony ironic is_ironic humor humour humorous "
+        "is_humor is_humorous funny is_funny",
+        "rating stars",
+        "score",
+    ),
+    "id": ("id", "uid idx example_id utterance_id tweet_id"),
+    "context": ("context", "parent_comment"),
+    "group": ("group", "speaker speaker_id", "video_id"),
+    "split": ("split", "partition mode"),
+    "image": ("image", "image_path image_file image_url picture photo"),
+    "audio": ("audio", "audio_path audio_file audio_url"),
+    "video": ("video", "video_path video_file video_url"),
+    "start": ("start", "start_time"),
+    "end": ("end", "end_time"),
+    "word_times": ("word_times",),
+    "acoustic": ("acoustic",),
+    "visual": ("visual",),
+    "feature_source": ("feature_source",),
+}
+
+
+def plain_name(name: object) -> str:
+    """`Is Sarcastic?`, `is-sarcastic` and `IS_SARCASTIC` are one name."""
+    return re.sub(r"[\W_]+", "_", str(name).casefold()).strip("_")
+
+
+def header_names(options: TableOptions) -> set[str]:
+    """The plain names that mark a row as the header."""
+    usual = {name for ranks in USUAL_NAMES.values() for rank in ranks for name in rank.split()}
+    return usual | {plain_name(name) for name in _named_columns(options).values() if name}
+
+
+def find_columns(names: Collection[str], options: TableOptions, where: str, *, labelled: bool) -> dict[str, str]:
+    """Map each role to its column among `names`. Unless `labelled`, no label is looked for."""
+    named = _named_columns(options)
+    roles = [role for role in USUAL_NAMES if labelled or role != "label"]
+    columns = {role: _find_named(role, named[role], names, where) for role in roles if named.get(role)}
+    free = [name for name in names if name not in columns.values()]
+    for role in roles:
+        if role not in named and (column := _find_usual(role, free, where)):
+            columns[role] = column
+    if not columns.keys() & {"audio", "video"}:  # With no recording, these are some other start and end.
+        columns = {role: column for role, column in columns.items() if role not in ("start", "end")}
+    if not columns.keys() & {"text", "words", "audio", "video"}:
+        raise InputError(_missing("text", names, where))
+    if labelled and "label" not in columns:
+        raise InputError(_missing("label", names, where))
+    return {role: columns[role] for role in roles if role in columns}
+
+
+def _named_columns(options: TableOptions) -> dict[str, str]:
+    named = {role: getattr(options, f"{role}_column", None) for role in USUAL_NAMES}
+    return {role: name for role, name in named.items() if name is not None}
+
+
+def _find_named(role: str, wanted: str, names: Collection[str], where: str) -> str:
+    matches = [wanted] if wanted in names else [name for name in names if plain_name(name) == plain_name(wanted)]
+    if len(matches) != 1:
+        raise InputError(f"{where} has no column {wanted!r} (--{role}_column). Its columns are {_listed(names)}.")
+    return matches[0]
+
+
+def _find_usual(role: str, names: Collection[str], where: str) -> str | None:
+    for rank in USUAL_NAMES[role]:
+        matches = [name for name in names if plain_name(name) in rank.split()]
+        if len(matches) > 1:
+            remedy = f"Choose with --{role}_column" if hasattr(TableOptions, f"{role}_column") else "Rename one"
+            raise InputError(f"{where}: each of {_listed(matches)} could be the {role} column. {remedy}.")
+        if matches:
+            return matches[0]
+    return None
+
+
+def _missing(role: str, names: Collection[str], where: str) -> str:
+    return (
+        f"{where} has no {role} column among {_listed(names)}. Name it with --{role}_column or, if those are not "
+        f"column names, add a header row that calls it {role!r}."
+    )
+
+
+def _listed(names: Collection[str]) -> str:
+    return ", ".join(repr(name[:40]) for name in names)
