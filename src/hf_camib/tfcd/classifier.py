@@ -1,0 +1,85 @@
+"""A Hugging Face sequence classifier and its tokenizer, as a function from examples to logits."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hf_camib.batching import in_length_order
+from hf_camib.example import MEDIA, STREAMS, Example, Labels, words_of
+from hf_camib.messages import InputError, logger
+
+MAX_ROWS = 64
+MAX_TOKENS = 4096
+
+
+class TextClassifier:
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        if not hasattr(tokenizer, "pad"):
+            raise InputError(
+                "A Hugging Face model needs its tokenizer: TFCD(model, tokenizer). For a model that reads more than "
+                "text, pass a function from a list of examples to logits."
+            )
+        if model.config.problem_type == "multi_label_classification":
+            raise InputError("TFCD corrects one class or one score a row, but this model is multi-label.")
+        self.model, self.tokenizer = model, tokenizer
+        self._warned: set[str] = set()
+
+    @property
+    def labels(self) -> Labels | None:
+        """The model's classes. A regression model does not record its scale."""
+        names = self.model.config.id2label
+        return Labels(names=tuple(names[index] for index in sorted(names))) if len(names) > 1 else None
+
+    def __call__(self, examples: list[Example]) -> NDArray:
+        encodings = [self._encode(example) for example in examples]
+        lengths = [len(encoding["input_ids"]) for encoding in encodings]
+        max_rows = MAX_ROWS if self._can_pad else 1
+        modes = {module: module.training for module in self.model.modules()}
+        self.model.eval()
+        try:
+            return np.stack(
+                in_length_order(encodings, lengths, self._forward, max_rows=max_rows, max_tokens=MAX_TOKENS)
+            )
+        finally:
+            for module, training in modes.items():
+                module.training = training
+
+    @property
+    def _can_pad(self) -> bool:
+        # A decoder finds a row's end by its config's pad token, and padding on the left moves every position.
+        pad = self.tokenizer.pad_token_id
+        model_pad = getattr(self.model.config.get_text_config(), "pad_token_id", None)
+        return pad is not None and pad == model_pad and self.tokenizer.padding_side == "right"
+
+    @property
+    def _max_length(self) -> int:
+        stated = self.tokenizer.model_max_length
+        positions = getattr(self.model.config.get_text_config(), "max_position_embeddings", -1)
+        if positions < 0:
+            return min(stated, MAX_TOKENS)
+        return stated if stated <= positions else positions - 2  # RoBERTa's family reserves two positions.
+
+    def _encode(self, example: Example) -> Any:
+        if unread := [key for key in (*STREAMS, *MEDIA) if key in example]:
+            self._warn_once(f"This model reads only text, so {unread[0]!r} is ignored.")
+        # A tokenizer with no special tokens makes nothing of an empty text, and no model can run on nothing.
+        text = example.get("text") or " ".join(words_of(example)) or " "
+        texts = (" ".join(example["context"]), text) if "context" in example else (text,)
+        encoding = self.tokenizer(*texts, verbose=False)
+        if len(encoding["input_ids"]) <= (limit := self._max_length):
+            return encoding
+        self._warn_once(f"Some inputs are longer than the model's {limit} tokens, and are cut short.")
+        return self.tokenizer(*texts, truncation=True, max_length=limit)
+
+    def _forward(self, encodings: list[Any]) -> list[NDArray]:
+        import torch
+
+        batch = self.tokenizer.pad(encodings, padding=len(encodings) > 1, return_tensors="pt")
+        with torch.no_grad():
+            return list(self.model(**batch.to(self.model.device)).logits.float().cpu().numpy())
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            logger.warning(message)

@@ -1,0 +1,88 @@
+"""Counterfactual inputs (section 4.1): the text with some words hidden, and nothing else."""
+
+import random
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import regex
+
+from hf_camib.example import Example, has
+from hf_camib.tfcd.config import TFCDConfig
+
+RANDOM_SHARE = 0.15
+TOKEN = regex.compile(r"\S+")
+# Unlike re's, this \w takes in combining marks, which many scripts need.
+WORD = regex.compile(r"[^\W_]+(?:['\u2019-][^\W_]+)*")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Masker:
+    masking: str
+    mask_token: str
+    lexicon: str = field(default="", repr=False)  # Words joined by spaces: one line of a config file, not thousands.
+    seed: int = 0
+
+    def counterfactual(self, example: Example) -> Example:
+        """The example's text and context with their main-content words masked. Other modalities are absent: blank."""
+        masked = text_of(example)
+        if "text" in masked:
+            masked["text"] = self._mask(masked["text"])
+        if "words" in masked:
+            masked["words"] = self._mask_each(masked["words"])
+        if "context" in masked:
+            masked["context"] = [self._mask(sentence) for sentence in masked["context"]]
+        return masked
+
+    def _mask(self, text: str) -> str:
+        masked = iter(self._mask_each(TOKEN.findall(text)))
+        return TOKEN.sub(lambda _: next(masked), text)
+
+    def _mask_each(self, words: list[str]) -> list[str]:
+        if self.masking == "lexicon":
+            return [self._mask_listed(word) for word in words]
+        share = {"none": 0.0, "all": 1.0, "random": RANDOM_SHARE}[self.masking]
+        draws = random.Random(f"{self.seed} {words}")
+        return [self.mask_token if draws.random() < share else word for word in words]
+
+    def _mask_listed(self, token: str) -> str:
+        if _folded(token) in self._listed:  # Emoticons are all punctuation, so they match only as a whole.
+            return self.mask_token
+        return WORD.sub(lambda word: self.mask_token if _folded(word[0]) in self._listed else word[0], token)
+
+    @cached_property
+    def _listed(self) -> frozenset[str]:
+        return frozenset(self.lexicon.split())
+
+
+def masker_for(config: TFCDConfig, mask_token: str) -> Masker:
+    lexicon = _packed(config.lexicon or _vader_words()) if config.masking == "lexicon" else ""
+    return Masker(masking=config.masking, mask_token=mask_token, lexicon=lexicon, seed=config.seed)
+
+
+def text_of(example: Example) -> Example:
+    """The example's text, words and context alone."""
+    text: Example = {}
+    for key in ("text", "words", "context"):
+        if has(example, key):
+            text[key] = example[key]
+    return text if text.keys() & {"text", "words"} else {**text, "text": ""}
+
+
+def _vader_words() -> list[str]:
+    from vaderSentiment.vaderSentiment import SentimentIntensityAnalyzer
+
+    return [entry for entry in SentimentIntensityAnalyzer().lexicon if " " not in entry]
+
+
+def _packed(entries: Iterable[str]) -> str:
+    listed = set()
+    for entry in entries:
+        words = WORD.findall(entry)
+        is_word = len(words) == 1 and len(words[0]) > 1  # ":D" is an emoticon, not the word "d".
+        listed.add(_folded(words[0] if is_word else entry.strip()))
+    return " ".join(sorted(listed))
+
+
+def _folded(word: str) -> str:
+    return word.casefold().replace("\u2019", "'")
