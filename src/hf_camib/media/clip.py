@@ -1,0 +1,139 @@
+"""What an example's media keys point to. A picture is a clip of one frame."""
+
+import math
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from hf_camib.example import MEDIA, Example, has, words_of
+from hf_camib.media.decoding import Recording
+from hf_camib.media.pictures import read_picture, squeeze
+from hf_camib.media.settings import MediaSettings
+from hf_camib.media.sources import Source, find_source
+from hf_camib.media.timing import equal_parts
+from hf_camib.messages import InputError
+
+# The keys that can give each stream. The first one present does.
+KEYS_OF = {"acoustic": ("audio", "video"), "visual": ("image", "video")}
+
+
+def streams_offered(example: Example) -> set[str]:
+    """The streams that the example's media keys could give. No file is opened."""
+    return {stream for stream, keys in KEYS_OF.items() if any(has(example, key) for key in keys)}
+
+
+def times_known(example: Example) -> bool:
+    """Whether the example has `word_times`, or has sound and no text, and so gets Whisper's times."""
+    return has(example, "word_times") or (not words_of(example) and "acoustic" in streams_offered(example))
+
+
+def keys_read(example: Example, settings: MediaSettings) -> dict[str, str]:
+    """The media key behind each stream that has to be read, for its features or for its words."""
+    timed = settings.aligned and bool(settings.streams) and not has(example, "word_times")
+    wanted = {*settings.streams, *(["acoustic"] if timed or not words_of(example) else [])}
+    return {
+        stream: next(key for key in KEYS_OF[stream] if has(example, key))
+        for stream in sorted(wanted & streams_offered(example))
+    }
+
+
+def has_media(example: Example) -> bool:
+    return any(has(example, key) for key in MEDIA)
+
+
+class Clip:
+    """One example's files, each read at most once and only when asked for. Times are seconds from `start`."""
+
+    def __init__(self, example: Example, settings: MediaSettings, fetch: Callable[[str], bytes]) -> None:
+        for stream in settings.streams:
+            if has(example, stream):
+                raise InputError(f"has both {stream!r} features and a media file. Give one or the other.")
+        self.start, self.end = _seconds(example, "start") or 0.0, _seconds(example, "end")
+        if self.end is not None and self.end <= self.start:
+            raise InputError(f"'end' ({self.end:g}) must come after 'start' ({self.start:g}).")
+        self.word_times = _word_times(example, self.start, self.end) if settings.aligned else None
+        self._keys = keys_read(example, settings)
+        self._sources: dict[str, Source] = {
+            key: find_source(key, example.get(key), fetch) for key in dict.fromkeys(self._keys.values())
+        }
+        self._recordings: dict[str, Recording] = {}
+
+    def gives(self, stream: str) -> bool:
+        return stream in self._keys
+
+    @property
+    def is_still(self) -> bool:
+        return self._keys.get("visual") == "image"
+
+    def identity(self, stream: str) -> tuple[object, ...]:
+        """What decides the stream's content, whatever the file is called."""
+        key = self._keys[stream]
+        return (self._sources[key].digest(), *(() if key == "image" else (self.start, self.end)))
+
+    def check(self) -> None:
+        problems = []
+        for key, source in self._sources.items():
+            try:
+                read_picture(source) if key == "image" else self._recording(key)
+            except InputError as error:
+                problems.append(str(error))
+        if problems:
+            raise InputError(" ".join(problems))
+
+    @property
+    def seconds(self) -> float:
+        recordings = [self._recording(key) for key in self._sources if key != "image"]
+        return max((recording.end - recording.start for recording in recordings), default=0.0)
+
+    @cached_property
+    def samples(self) -> NDArray[np.float32]:
+        return self._recording(self._keys["acoustic"]).samples()
+
+    def frames(self, settings: MediaSettings, side: int) -> tuple[list[Image.Image], NDArray[np.float64]]:
+        """Frames from the middles of equal parts of the clip, and those parts' (frames, 2) times."""
+        if self.is_still:
+            return [squeeze(read_picture(self._sources["image"]), side)], np.empty((0, 2))
+        recording = self._recording("video")
+        seconds = recording.end - recording.start
+        count = min(max(int(seconds * settings.frames_per_second + 1e-3), 1), settings.max_frames)
+        parts = equal_parts(0, seconds, count)
+        return recording.frames((self.start + parts.mean(axis=1)).tolist(), side), parts
+
+    def _recording(self, key: str) -> Recording:
+        if key not in self._recordings:
+            self._recordings[key] = Recording.probe(self._sources[key], self.start, self.end)
+        return self._recordings[key]
+
+
+def _seconds(example: Example, key: str) -> float | None:
+    if not has(example, key):
+        return None
+    value = example.get(key)
+    try:
+        seconds = float(value)  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        seconds = -1.0
+    if math.isnan(seconds):  # A table's empty cell.
+        return None
+    if not 0 <= seconds < math.inf:
+        raise InputError(f"{key!r} must be a number of seconds, 0 or more, but is {value!r}.")
+    return seconds
+
+
+def _word_times(example: Example, start: float, end: float | None) -> NDArray[np.float64] | None:
+    if not has(example, "word_times"):
+        return None
+    count = len(words_of(example))
+    expected = f"'word_times' must hold a start and a later end, in seconds, for each of the text's {count} words."
+    try:
+        times = np.array([list(pair) for pair in example["word_times"]], dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise InputError(expected) from error
+    if times.shape != (count, 2) or not np.isfinite(times).all() or (times[:, 1] < times[:, 0]).any():
+        raise InputError(expected)
+    if times.max() < start or times.min() > (end or math.inf):
+        raise InputError("'word_times' lie outside 'start' and 'end'. Count them from the recording's beginning.")
+    return times - start

@@ -1,0 +1,185 @@
+"""Examples that hold files to examples that hold text and feature rows."""
+
+import hashlib
+import itertools
+import json
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+from tqdm.auto import tqdm
+
+from hf_camib.alignment import average_over_words
+from hf_camib.example import MEDIA, Example, has, words_of
+from hf_camib.media.cache import Entry
+from hf_camib.media.clip import Clip, has_media, keys_read
+from hf_camib.media.decoding import require_decoder
+from hf_camib.media.models import Models
+from hf_camib.media.settings import ENCODER_OF, SAMPLE_RATE, MediaSettings
+from hf_camib.media.sound import is_silent
+from hf_camib.media.sources import download, named_errors
+from hf_camib.media.timing import equal_parts, time_words
+from hf_camib.messages import InputError, is_main_process
+
+BATCH_SIZE = 16
+FILE_KEYS = (*MEDIA, "start", "end", "word_times")
+NO_ROWS = np.empty((0, 0), dtype=np.float32)
+Times = NDArray[np.float64]
+
+
+@dataclass
+class _Waiting:
+    """A row's frames, until the batch's pass through the vision encoder."""
+
+    row: dict[str, Any]
+    entry: Entry
+    frames: list[Image.Image]
+    frame_times: Times  # Empty for a still picture.
+    word_times: Times | None
+
+
+class MediaExtractor:
+    """Turns `image`, `audio` and `video` into text and `acoustic` and `visual` rows, with frozen models.
+
+    A model is loaded when a row first needs it: from `bundle`, a folder written by `save_bundle`, if there is one.
+    """
+
+    def __init__(self, settings: MediaSettings, *, device: Any = "cpu", bundle: Path | None = None) -> None:
+        self.settings = settings
+        self._models = Models(settings, device, None if bundle is None else Path(bundle))
+
+    def pin(self) -> MediaSettings:
+        """The settings with the exact revisions that this extractor uses. No weights are downloaded."""
+        return self._models.pinned_settings()
+
+    @cached_property
+    def feature_source(self) -> str:
+        """Names the encoders, and changes with anything that changes their features."""
+        roles = [ENCODER_OF[stream] for stream in self.settings.streams]
+        digest = hashlib.sha256(json.dumps([self._models.identity(role) for role in roles]).encode()).hexdigest()
+        names = [Path(self._models.pinned(role)[0]).name for role in roles]
+        return f"media:{'+'.join(names) or 'transcript'}@{digest[:12]}"
+
+    def save_bundle(self, folder: str | Path) -> None:
+        """Write every model that may be needed, for use with no network and an empty cache."""
+        self._models.save_bundle(Path(folder))
+
+    def check(self, examples: Iterable[Example]) -> None:
+        """Raise one error that lists every bad file that extraction would read. No model is loaded."""
+        problems, fetch = [], lru_cache(maxsize=2)(download)
+        bar = tqdm(examples, "Checking media", unit=" rows", delay=2, leave=False, disable=not is_main_process())
+        for index, example in enumerate(bar):
+            if has_media(example):
+                self._require_decoder(example)
+                try:
+                    with named_errors(_row_name(example, index)):
+                        Clip(example, self.settings, fetch).check()
+                except InputError as error:
+                    problems.append(f"  {error}")
+        if problems:
+            count = f"{len(problems)} rows have" if len(problems) > 1 else "1 row has"
+            raise InputError("\n".join([f"{count} media that cannot be used:", *problems]))
+
+    def extract(self, examples: Iterable[Example], *, cache: bool) -> Iterator[Example]:
+        """The examples in order, with text and features in place of their files. `cache` keeps the work on disk."""
+        numbered, fetch = enumerate(examples), lru_cache(maxsize=2)(download)
+        while True:
+            rows: list[Any] = []
+            waiting: list[_Waiting] = []
+            for index, example in itertools.islice(numbered, BATCH_SIZE):
+                if has_media(example):
+                    self._require_decoder(example)
+                    with named_errors(_row_name(example, index)):
+                        example = self._read(example, fetch, cache, waiting)
+                rows.append(example)
+            if not rows:
+                return
+            self._encode_frames(waiting)
+            yield from rows
+
+    def _require_decoder(self, example: Example) -> None:
+        if set(keys_read(example, self.settings).values()) - {"image"}:
+            require_decoder()
+
+    def _read(self, example: Example, fetch: Callable[[str], bytes], cache: bool, waiting: list[_Waiting]) -> Example:
+        """The finished row, but for the frames that it adds to `waiting`."""
+        clip = Clip(example, self.settings, fetch)
+        row = {key: value for key, value in example.items() if key not in FILE_KEYS}
+        row["feature_source"] = self.feature_source
+        times = self._add_words(row, clip, cache)
+        for stream in filter(clip.gives, self.settings.streams):
+            row.pop(stream, None)
+            entry = self._entry(ENCODER_OF[stream], clip, stream, times) if cache else Entry(None)
+            if (stored := entry.read()) is not None:
+                _add_stream(row, stream, stored["rows"])
+            elif stream == "acoustic":
+                _add_stream(row, stream, entry.write({"rows": self._speech_rows(clip, times)})["rows"])
+            else:
+                frames = clip.frames(self.settings, self._models["vision_backbone"].side)
+                waiting.append(_Waiting(row, entry, *frames, times))
+        return cast(Example, row)
+
+    def _entry(self, role: str, clip: Clip, stream: str, word_times: Times | None = None) -> Entry:
+        times = None if word_times is None else word_times.tolist()
+        return Entry(json.dumps([self._models.identity(role), clip.identity(stream), times]))
+
+    def _add_words(self, row: dict[str, Any], clip: Clip, cache: bool) -> Times | None:
+        """Transcribe if the row has no words. For aligned streams, return the (words, 2) times."""
+        words, aligned = words_of(cast(Example, row)), self.settings.aligned and bool(self.settings.streams)
+        if not words:
+            words, times = self._hear(clip, cache)
+            row["text"] = " ".join(words)
+            if words:
+                row["words"] = words
+            return time_words(words, words, times, clip.seconds) if aligned else None
+        if not aligned or clip.word_times is not None:
+            return clip.word_times
+        return time_words(words, *self._hear(clip, cache), clip.seconds)
+
+    def _hear(self, clip: Clip, cache: bool) -> tuple[list[str], Times]:
+        if not clip.gives("acoustic"):
+            return [], np.empty((0, 2))
+        entry = self._entry("transcriber", clip, "acoustic") if cache else Entry(None)
+        if (heard := entry.read()) is None:
+            words, times = ([], []) if is_silent(clip.samples) else self._models["transcriber"](clip.samples)
+            heard = entry.write({"words": np.array(words, dtype=str), "times": np.reshape(times, (-1, 2))})
+        return heard["words"].tolist(), heard["times"]
+
+    def _speech_rows(self, clip: Clip, word_times: Times | None) -> NDArray[np.float32]:
+        if is_silent(clip.samples):
+            return NO_ROWS
+        states, times = self._models["speech_backbone"](clip.samples)
+        if word_times is not None:
+            return average_over_words(states, times, word_times)
+        seconds = len(clip.samples) / SAMPLE_RATE
+        count = min(max(round(seconds * self.settings.speech_rows_per_second), 1), self.settings.max_speech_rows)
+        return average_over_words(states, times, equal_parts(0, seconds, count))
+
+    def _encode_frames(self, waiting: list[_Waiting]) -> None:
+        frames = [frame for item in waiting for frame in item.frames]
+        encoded = iter(self._models["vision_backbone"](frames) if frames else ())
+        for item in waiting:
+            regions = np.array(list(itertools.islice(encoded, len(item.frames))))  # (frames, regions, width)
+            if not item.frames:
+                rows = NO_ROWS
+            elif item.word_times is None:
+                rows = regions.reshape(-1, regions.shape[2])
+            elif len(item.frame_times):
+                rows = average_over_words(regions.mean(axis=1), item.frame_times, item.word_times)
+            else:
+                rows = regions.mean(axis=1).repeat(len(item.word_times), axis=0)
+            _add_stream(item.row, "visual", item.entry.write({"rows": rows})["rows"])
+
+
+def _add_stream(row: dict[str, Any], stream: str, rows: NDArray[np.float32]) -> None:
+    if len(rows):
+        row[stream] = rows
+
+
+def _row_name(example: Example, index: int) -> str:
+    return f"Row {example['id']!r}" if has(example, "id") else f"Row {index + 1}"

@@ -1,0 +1,90 @@
+"""The pretrained models that settings name: pinned, loaded on first use, and bundled."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+from hf_camib.media.revisions import FOLDER_PREFIX, resolve, verify_folder
+from hf_camib.media.settings import OPTIONS_OF, MediaSettings
+from hf_camib.messages import InputError, logger
+
+MANIFEST = "extractors.json"
+
+
+class Models:
+    """A model's role is the setting that names it, such as "vision_backbone"."""
+
+    def __init__(self, settings: MediaSettings, device: Any, bundle: Path | None) -> None:
+        self._settings, self._device, self._bundle = settings, device, bundle
+        self._pins: dict[str, tuple[str, str]] = {}
+        self._loaded: dict[str, Any] = {}
+
+    def pinned(self, role: str) -> tuple[str, str]:
+        """The model's name and exact revision."""
+        if role not in self._pins:
+            name = getattr(self._settings, role)
+            revision = self._settings.revisions.get(name)
+            if self._bundle is None:
+                self._pins[role] = resolve(name, revision)
+            else:
+                self._pins[role] = name, _bundled_revision(self._bundle, role, revision)
+        return self._pins[role]
+
+    def pinned_settings(self) -> MediaSettings:
+        names: dict[str, Any] = {}
+        revisions = {}
+        for role in self._settings.roles:
+            try:
+                names[role], revision = self.pinned(role)
+                revisions[names[role]] = revision
+            except InputError as error:
+                # Rows with text train without Whisper, so an offline machine need not have it.
+                if role != "transcriber" or self._settings.aligned:
+                    raise
+                logger.warning(f"The transcriber's revision is not recorded. {error}")
+        return dataclasses.replace(self._settings, **names, revisions=revisions)
+
+    def identity(self, role: str) -> list[object]:
+        """All that decides the model's output, and nothing that depends on where its files lie."""
+        options = [getattr(self._settings, option) for option in OPTIONS_OF[role]]
+        numbers_alike = [float(option) if isinstance(option, int) else option for option in options]
+        return [role, self._settings.version, self.pinned(role)[1], *numbers_alike]
+
+    def __getitem__(self, role: str) -> Any:
+        if role not in self._loaded:
+            self._loaded[role] = self._load(role)
+        return self._loaded[role]
+
+    def save_bundle(self, folder: Path) -> None:
+        if self._bundle is not None and folder.resolve() == self._bundle.resolve():
+            return
+        for role in self._settings.roles:
+            self[role].save(folder / role)
+        revisions = {role: self.pinned(role)[1] for role in self._settings.roles}
+        (folder / MANIFEST).write_text(json.dumps(revisions, indent=2) + "\n")
+
+    def _load(self, role: str) -> Any:
+        from hf_camib.media.encoders import Pretrained, SpeechEncoder, VisionEncoder
+        from hf_camib.media.transcription import Transcriber
+
+        name, revision = self.pinned(role)
+        if self._bundle is not None:
+            files = Pretrained(str(self._bundle / role), None, self._device)
+        elif revision.startswith(FOLDER_PREFIX):
+            verify_folder(name, revision)
+            files = Pretrained(name, None, self._device)
+        else:
+            files = Pretrained(name, revision, self._device)
+        kinds = {"vision_backbone": VisionEncoder, "speech_backbone": SpeechEncoder, "transcriber": Transcriber}
+        return kinds[role](files, self._settings)
+
+
+def _bundled_revision(bundle: Path, role: str, expected: str | None) -> str:
+    manifest = bundle / MANIFEST
+    revision = json.loads(manifest.read_text()).get(role) if manifest.is_file() else None
+    if revision is None or not (bundle / role).is_dir():
+        raise InputError(f"The bundle {bundle} lacks its {role}. Copy the whole checkpoint again.")
+    if expected not in (None, revision):
+        raise InputError(f"The bundle {bundle} holds another {role} than the one that made the features.")
+    return str(revision)

@@ -1,0 +1,95 @@
+"""Speech to words, and their times, with Whisper."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from transformers import AutoConfig, WhisperForConditionalGeneration, WhisperProcessor
+
+from hf_camib.media.encoders import Frozen, Pretrained, quiet_transformers
+from hf_camib.media.settings import SAMPLE_RATE, MediaSettings
+from hf_camib.media.sound import is_silent, windows
+from hf_camib.messages import InputError
+
+NO_SPEECH = 0.6  # Whisper's own threshold for its no-speech token.
+# Faster than anyone speaks English. It ends the loops that Whisper can fall into.
+TOKENS_A_SECOND = 10
+
+
+class Transcriber(Frozen):
+    def __init__(self, files: Pretrained, settings: MediaSettings) -> None:
+        if files.load(AutoConfig).model_type != "whisper":
+            raise InputError(f"{files.name} is not a Whisper model.")
+        self.model = files.load_model(WhisperForConditionalGeneration)
+        self.preprocessor = files.load(WhisperProcessor, clean_up_tokenization_spaces=False)
+        self._timed = settings.aligned
+        generation = self.model.generation_config
+        if self._timed and not getattr(generation, "alignment_heads", None):
+            raise InputError(f"{files.name} names no alignment heads, so it cannot time words. Use another Whisper.")
+        multilingual = getattr(generation, "is_multilingual", False)
+        self._prompt = {"language": settings.language, "task": "transcribe"} if multilingual else {}
+
+    def __call__(self, samples: NDArray[np.float32]) -> tuple[list[str], NDArray[np.float64]]:
+        """The words of a clip and, for aligned settings, their (words, 2) times. No speech gives no words."""
+        words, times = [], []
+        for start, window in windows(samples):
+            if not is_silent(window):
+                heard, heard_times = self._transcribe(window)
+                words += heard
+                times += [(start + first, start + last) for first, last in heard_times]
+        return words, np.array(times, dtype=np.float64).reshape(-1, 2)
+
+    @torch.inference_mode()
+    def _transcribe(self, window: NDArray[np.float32]) -> tuple[list[str], list[tuple[float, float]]]:
+        inputs = self.preprocessor.feature_extractor(
+            window, sampling_rate=SAMPLE_RATE, return_attention_mask=True, return_tensors="pt"
+        ).to(self.model.device)
+        # Timing words leaves the model on slow attention, which only the decoder needs.
+        self.model.set_attn_implementation("sdpa")
+        # The encoder costs the same for 1 s as for 30 s, so every later step shares this one pass.
+        encoded = self.model.get_encoder()(inputs.input_features)
+        if self._no_speech_probability(encoded) > NO_SPEECH:
+            return [], []
+        seconds = len(window) / SAMPLE_RATE
+        with quiet_transformers():
+            output = self.model.generate(
+                encoder_outputs=encoded,
+                attention_mask=inputs.attention_mask,
+                max_new_tokens=min(
+                    math.ceil((seconds + 1) * TOKENS_A_SECOND), self.model.config.max_target_positions - 8
+                ),
+                return_timestamps=False,
+                return_token_timestamps=self._timed,
+                return_dict_in_generate=True,
+                force_unique_generate_call=True,
+                **self._prompt,
+            )
+        tokens = output["sequences"][0].tolist()
+        spans = self._word_spans(tokens)
+        words = [self.preprocessor.tokenizer.decode(tokens[first:last]).strip() for first, last in spans]
+        if not self._timed:
+            return words, []
+        starts = output["token_timestamps"][0].clamp(0, seconds).tolist()
+        return words, [(starts[first], starts[last] if last < len(starts) else seconds) for first, last in spans]
+
+    def _no_speech_probability(self, encoded: Any) -> float:
+        generation = self.model.generation_config
+        start = torch.tensor([[generation.decoder_start_token_id]], device=self.model.device)
+        logits = self.model(encoder_outputs=encoded, decoder_input_ids=start, use_cache=False).logits[0, 0]
+        # The token's name differs between Whisper's versions, but its place does not.
+        return float(logits.softmax(dim=0)[generation.no_timestamps_token_id - 1])
+
+    def _word_spans(self, tokens: list[int]) -> list[tuple[int, int]]:
+        """The first and past-the-last token of each word."""
+        tokenizer = self.preprocessor.tokenizer
+        spans: list[tuple[int, int]] = []
+        for index, token in enumerate(tokens):
+            if token >= tokenizer.eos_token_id:  # Control and time tokens follow the vocabulary.
+                continue
+            if spans and not tokenizer.decode([token])[:1].isspace():
+                spans[-1] = (spans[-1][0], index + 1)
+            else:
+                spans.append((index, index + 1))
+        return [(first, last) for first, last in spans if tokenizer.decode(tokens[first:last]).strip()]
