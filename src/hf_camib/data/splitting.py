@@ -9,6 +9,8 @@ import numpy as np
 from hf_camib.messages import InputError
 
 SCORE_BINS = 10
+MAX_TRIES = 30
+ROWS_TO_TRY = 100_000
 
 
 def assign_splits(
@@ -28,17 +30,11 @@ def assign_splits(
             f"Cannot split {len(labels)} rows into {', '.join(fractions)}: rows that share a group or a text stay "
             f"together, which leaves only {len(blocks)} to share out. Add rows, use finer groups or give the split."
         )
-    strata = stratify(labels)
-    stratum_sizes = Counter(strata)
-    blocks = [blocks[index] for index in np.random.default_rng(seed).permutation(len(blocks))]
-    # Large blocks go first, while small ones can still make up for them; a rare class starts in the largest part.
-    blocks.sort(key=lambda rows: (-len(rows).bit_length(), stratum_sizes[strata[rows[0]]], strata[rows[0]]))
-    parts = _share_out(blocks, strata, fractions)
-    for members in parts.values():
-        if not members:
-            members.append(max(parts.values(), key=len).pop())
-    names = {row: name for name, members in parts.items() for rows in members for row in rows}
-    return [names[row] for row in range(len(labels))]
+    strata, rng = stratify(labels), np.random.default_rng(seed)
+    # A few large groups seldom balance at the first try, and with so few, more tries are cheap.
+    tries = 1 if len(blocks) == len(labels) else max(1, min(MAX_TRIES, ROWS_TO_TRY // len(labels)))
+    draws = (_draw([blocks[index] for index in rng.permutation(len(blocks))], strata, fractions) for _ in range(tries))
+    return min(draws, key=lambda parts: _imbalance(np.array(parts), np.array(strata), fractions))
 
 
 def find_blocks(count: int, groups: Sequence[str | None] | None, texts: Sequence[str] | None) -> list[list[int]]:
@@ -75,6 +71,27 @@ def stratify(labels: Sequence[float]) -> list[int]:
 
 def _plain_text(text: str | None) -> str:
     return " ".join(unicodedata.normalize("NFKC", text or "").casefold().split())
+
+
+def _draw(blocks: list[list[int]], strata: list[int], fractions: Mapping[str, float]) -> list[str]:
+    stratum_sizes = Counter(strata)
+    # Large blocks go first, while small ones can still make up for them; a rare class starts in the largest part.
+    blocks.sort(key=lambda rows: (-len(rows).bit_length(), stratum_sizes[strata[rows[0]]], strata[rows[0]]))
+    parts = _share_out(blocks, strata, fractions)
+    for members in parts.values():
+        if not members:
+            members.append(max(parts.values(), key=len).pop())
+    names = {row: name for name, members in parts.items() for rows in members for row in rows}
+    return [names[row] for row in range(len(strata))]
+
+
+def _imbalance(parts: np.ndarray, strata: np.ndarray, fractions: Mapping[str, float]) -> float:
+    """How far the parts' cumulative label counts are from their shares, which covers their sizes and mean scores."""
+    whole = np.bincount(strata).cumsum()
+    return sum(
+        np.square(np.bincount(strata[parts == name], minlength=len(whole)).cumsum() / fraction - whole).sum()
+        for name, fraction in fractions.items()
+    )
 
 
 def _share_out(

@@ -37,6 +37,10 @@ USUAL_NAMES = {
 }
 
 
+class UnlabelledError(InputError):
+    """A table has no labels at all, as is usual for a competition's test file."""
+
+
 def plain_name(name: object) -> str:
     """`Is Sarcastic?`, `is-sarcastic` and `IS_SARCASTIC` are one name."""
     return re.sub(r"[\W_]+", "_", str(name).casefold()).strip("_")
@@ -48,10 +52,10 @@ def header_names(options: TableOptions) -> set[str]:
     return usual | {plain_name(name) for name in _named_columns(options).values() if name}
 
 
-def find_columns(names: Collection[str], options: TableOptions, where: str, *, labelled: bool) -> dict[str, str]:
-    """Map each role to its column among `names`. Unless `labelled`, no label is looked for."""
+def find_columns(names: Collection[str], options: TableOptions, where: str, ignored: Collection[str]) -> dict[str, str]:
+    """Map each role, but for the `ignored` ones, to its column among `names`."""
     named = _named_columns(options)
-    roles = [role for role in USUAL_NAMES if labelled or role != "label"]
+    roles = [role for role in USUAL_NAMES if role not in ignored]
     columns = {role: _find_named(role, named[role], names, where) for role in roles if named.get(role)}
     free = [name for name in names if name not in columns.values()]
     for role in roles:
@@ -61,8 +65,8 @@ def find_columns(names: Collection[str], options: TableOptions, where: str, *, l
         columns = {role: column for role, column in columns.items() if role not in ("start", "end")}
     if not columns.keys() & {"text", "words", "audio", "video"}:
         raise InputError(_missing("text", names, where))
-    if labelled and "label" not in columns:
-        raise InputError(_missing("label", names, where))
+    if "label" in roles and "label" not in columns:
+        raise UnlabelledError(_missing("label", names, where))
     return {role: columns[role] for role in roles if role in columns}
 
 
@@ -74,7 +78,8 @@ def _named_columns(options: TableOptions) -> dict[str, str]:
 def _find_named(role: str, wanted: str, names: Collection[str], where: str) -> str:
     matches = [wanted] if wanted in names else [name for name in names if plain_name(name) == plain_name(wanted)]
     if len(matches) != 1:
-        raise InputError(f"{where} has no column {wanted!r} (--{role}_column). Its columns are {_listed(names)}.")
+        error = UnlabelledError if role == "label" else InputError
+        raise error(f"{where} has no column {wanted!r} (--{role}_column). Its columns are {_listed(names)}.")
     return matches[0]
 
 

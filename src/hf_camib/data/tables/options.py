@@ -6,8 +6,8 @@ from typing import Any, Literal
 from hf_camib.messages import InputError
 
 
-def _flag(description: str, default: Any = None, **parsing: Any) -> Any:
-    return field(default=default, metadata={"help": description, **parsing})
+def _flag(description: str, default: Any = None) -> Any:
+    return field(default=default, metadata={"help": description})
 
 
 @dataclass
@@ -25,7 +25,7 @@ class TableOptions:
     video_column: str | None = _flag("Column of video files, relative to the table, or URLs.")
     positive_label: str | None = _flag("Which of two labels is the positive class.")
     problem_type: Literal["classification", "regression"] | None = _flag("Whether labels are classes or scores.")
-    label_range: list[float] | None = _flag("Lowest and highest possible score, such as 1 5.", nargs=2)
+    label_range: list[float] | None = field(default=None, metadata={"help": "Lowest and highest score, such as 1 5."})
     split_seed: int = _flag("Seed of the split that is drawn when the data lacks one.", 0)
     dataset_config: str | None = _flag("Configuration of a data set on the Hub.")
     sheet: str | None = _flag("Sheet to read from a workbook that has several.")

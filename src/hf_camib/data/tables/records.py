@@ -9,8 +9,6 @@ from hf_camib.data.tables.grids import Record, read_delimited, read_workbook
 from hf_camib.data.tables.options import TableOptions
 from hf_camib.messages import InputError
 
-PARQUET_BATCH_ROWS = 256
-
 
 def read_records(path: Path, options: TableOptions | None = None) -> Iterator[Record]:
     """Yield each row's number and cells. Cells of CSV and TSV files stay strings, exactly as typed.
@@ -34,6 +32,17 @@ def read_records(path: Path, options: TableOptions | None = None) -> Iterator[Re
         ) from error
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
+
+
+def read_class_names(path: Path) -> dict[str, list[str]]:
+    """The class names that a file stores for its columns of class indices. Only Parquet has a place for them."""
+    if path.suffix.lower() != ".parquet":
+        return {}
+    import pyarrow.parquet as pq
+
+    from hf_camib.data.tables.arrow import class_names
+
+    return class_names(pq.read_schema(path))
 
 
 def _read_json_lines(path: Path, options: TableOptions) -> Iterator[Record]:
@@ -88,10 +97,11 @@ def _read_parquet(path: Path, options: TableOptions) -> Iterator[Record]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
+    from hf_camib.data.tables.arrow import BATCH_ROWS, arrow_rows
+
     try:
         with pq.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20) as file:
-            batches = file.iter_batches(PARQUET_BATCH_ROWS)
-            yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+            yield from enumerate(arrow_rows(file.iter_batches(BATCH_ROWS)), 1)
     except pa.ArrowException as error:
         raise InputError(f"{path.name} is cut off or is not a Parquet file: {error}") from error
 

@@ -1,0 +1,140 @@
+"""A row's cells as an example."""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, cast
+
+from hf_camib.data.tables.grids import EXACT_IN_EXCEL
+from hf_camib.example import MEDIA, STREAMS, Example, has
+from hf_camib.messages import InputError
+
+NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?", re.ASCII)
+CLOCK_TIME = re.compile(r"(?:(\d+):)?(\d+):(\d\d(?:[.,]\d+)?)")
+URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
+MATRICES = (*STREAMS, "word_times")
+
+
+def is_empty(cell: Any) -> bool:
+    if isinstance(cell, str):
+        return not cell.strip()
+    return (isinstance(cell, float) and math.isnan(cell)) or not has({"cell": cell}, "cell")
+
+
+def as_number(cell: Any) -> float | None:
+    """The finite number that a cell spells, if any. A comma is a decimal mark, never a thousands separator."""
+    text = str(cell).strip().replace("\N{MINUS SIGN}", "-")
+    if not NUMBER.fullmatch(text):
+        return None
+    number = float(text.replace(",", "."))
+    return number if math.isfinite(number) else None
+
+
+def to_example(cells: Mapping[str, Any], columns: Mapping[str, str], folder: Path | None, where: str) -> Example:
+    """Read every role but the label and the split. Relative media paths start from `folder`."""
+    example: dict[str, Any] = {}
+    for role, column in columns.items():
+        cell = cells.get(column)
+        if role in ("label", "split") or is_empty(cell):
+            continue
+        try:
+            if role in MEDIA:
+                example[role] = _media(cell, folder)
+            elif role != "words" or "text" not in columns or _as_list(cell) is not None:  # Else a word count, say.
+                example[role] = CONVERTERS.get(role, _text)(cell)
+        except ValueError as error:
+            raise InputError(f"{where}: {cell!r:.60} in the column {column!r} {error}.") from error
+    if example.get("end", math.inf) <= example.get("start", 0):
+        raise InputError(f"{where}: the end ({example['end']:g} s) must come after the start.")
+    if not example.keys() & {"text", "words", "audio", "video"}:
+        example["text"] = ""
+    return cast(Example, example)
+
+
+def _text(cell: Any) -> str:
+    if isinstance(cell, list | dict | bytes):
+        raise ValueError("must be one piece of text")
+    text = str(cell).strip().replace("\r\n", "\n")
+    if re.search("[\ud800-\udfff]", text):
+        raise ValueError("holds half of an emoji or other character. Remove it")
+    return text
+
+
+def _name(cell: Any) -> str:
+    if isinstance(cell, float) and cell.is_integer():
+        if abs(cell) >= EXACT_IN_EXCEL:
+            raise ValueError("was stored as a number, which loses its last digits. Store the column as text")
+        cell = int(cell)
+    return _text(cell)
+
+
+def _as_list(cell: Any) -> list[Any] | None:
+    """A list, also when a delimited file holds it as JSON."""
+    if isinstance(cell, str) and cell.lstrip().startswith("["):
+        try:
+            return json.loads(cell)
+        except json.JSONDecodeError:
+            return None
+    return cell if isinstance(cell, list) else None
+
+
+def _strings(items: list[Any]) -> list[str]:
+    if not all(isinstance(item, str) for item in items):
+        raise ValueError("must be a list of strings")
+    return items
+
+
+def _words(cell: Any) -> list[str]:
+    items = _as_list(cell)
+    return _text(cell).split() if items is None else _strings(items)
+
+
+def _context(cell: Any) -> list[str]:
+    items = _as_list(cell)
+    return [_text(cell)] if items is None else _strings(items)
+
+
+def _matrix(cell: Any) -> Any:
+    import numpy as np
+
+    try:
+        matrix = cell if isinstance(cell, np.ndarray) else np.array(_as_list(cell), dtype=float)
+    except (TypeError, ValueError):
+        matrix = np.empty(())
+    if matrix.ndim != 2 and matrix.shape != (0,):
+        raise ValueError("must be rows of numbers, all of one width, such as [[0.1, 0.2], [0.3, 0.4]]")
+    return matrix
+
+
+def _seconds(cell: Any) -> float:
+    if clock := CLOCK_TIME.fullmatch(str(cell).strip()):
+        hours, minutes, seconds = (as_number(part) or 0.0 for part in clock.groups())
+        return 3600 * hours + 60 * minutes + seconds
+    number = as_number(cell)
+    if number is None or number < 0:
+        raise ValueError("must be a time from the recording's start, such as 62.5 or 1:02.5")
+    return number
+
+
+def _media(cell: Any, folder: Path | None) -> str | bytes:
+    if isinstance(cell, dict):  # How `datasets` stores a file.
+        cell = cell.get("bytes") or cell.get("path")
+    if isinstance(cell, bytes):
+        return cell
+    if not isinstance(cell, str):
+        raise ValueError("must be a file's path or a URL")
+    place = cell.strip()
+    return place if folder is None or URL.match(place) else str(folder / place.replace("\\", "/"))
+
+
+CONVERTERS = {
+    "id": _name,
+    "group": _name,
+    "words": _words,
+    "context": _context,
+    "start": _seconds,
+    "end": _seconds,
+    **dict.fromkeys(MATRICES, _matrix),
+}

@@ -1,0 +1,123 @@
+"""The one pass over a source that training, prediction, evaluation and calibration share."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Any
+
+from hf_camib.data.tables.cells import to_example
+from hf_camib.data.tables.columns import UnlabelledError, find_columns, plain_name
+from hf_camib.data.tables.label_mapping import LabelMapper, read_label
+from hf_camib.data.tables.options import TableOptions
+from hf_camib.data.tables.sources import SPLIT_NAMES, Source, Table, open_source
+from hf_camib.example import MEDIA, STREAMS, Example, Labels
+from hf_camib.messages import InputError, logger
+
+# Rows of JSON may each leave keys out, so the columns are chosen from this many.
+COLUMN_SAMPLE_ROWS = 100
+
+
+@dataclass(frozen=True)
+class Row:
+    cells: dict[str, Any]  # The user's own columns, untouched.
+    example: Example
+    where: str  # Such as "rows.csv, row 7".
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A row whose label is still as the table has it."""
+
+    row: Row
+    split: str | None
+    label: Any
+    label_column: str
+    class_names: Sequence[str]
+
+    @property
+    def is_blank(self) -> bool:
+        return not (self.row.example.get("text") or self.row.example.keys() & {"words", *STREAMS, *MEDIA})
+
+
+def read_rows(
+    source: str, options: TableOptions, *, labels: Labels | None = None, split: str | None = None
+) -> Iterator[Row]:
+    """Stream the rows of a file, a folder or a data set on the Hub.
+
+    With a model's `labels`, each example has its class index or score; without, label columns are not read.
+    With `split`, a source that has splits gives only that one's rows.
+    """
+    wanted = None if split is None else _split_named(split, "--split")
+    mapper = None if labels is None else LabelMapper(labels, options.positive_label)
+    ignored = {*(["label", "group"] if mapper is None else []), *(["split"] if wanted is None else [])}
+    opened, count = open_source(source, options), 0
+    for table in opened.tables:
+        if wanted and table.split != wanted and splits_by_table(opened, options):
+            continue
+        for entry in read_entries(opened, table, options, ignored):
+            if wanted and entry.split not in (None, wanted):
+                continue
+            if mapper is not None:
+                if entry.is_blank:
+                    logger.warning(f"{entry.row.where}: left out, since it has no text or media.")
+                    continue
+                if count == 0:
+                    mapper.check_column(entry.label_column)
+                entry.row.example["label"] = mapper(read_label(entry.label, entry.row.where), entry.row.where)
+            count += 1
+            yield entry.row
+    if count == 0:
+        raise InputError(f"{opened.name} has no {wanted or 'usable'} rows.")
+
+
+def splits_by_table(source: Source, options: TableOptions) -> bool:
+    """Whether the tables' names give the split. A lone table called `train` may still have a split column."""
+    return not options.split_column and len({table.split for table in source.tables}) > 1
+
+
+def read_entries(source: Source, table: Table, options: TableOptions, ignored: Collection[str] = ()) -> Iterator[Entry]:
+    """Yield a table's rows. One that has no id gets its position, which blank lines and titles do not change."""
+    records = table.records()
+    sample = list(islice(records, COLUMN_SAMPLE_ROWS))
+    if not sample:
+        raise InputError(f"{table.name} has no rows.")
+    ignored = {*ignored, *(["split"] if splits_by_table(source, options) else [])}
+    names = dict.fromkeys(name for _, cells in sample for name in cells)
+    columns = find_columns(names, options, table.name, ignored)
+    logger.info(_understood(table.name, columns, names))
+    label_column = columns.get("label", "")
+    class_names = table.class_names().get(label_column, ())
+    if class_names and all(cells[label_column] == -1 for _, cells in sample):
+        raise UnlabelledError(f"{table.name} has no labels: they are all -1.")
+    prefix = "row" if len(source.tables) == 1 else plain_name(table.name.removeprefix(source.name + " "))
+    for position, (number, cells) in enumerate(chain(sample, records), 1):
+        where = f"{table.name}, row {number}"
+        if not cells.keys() <= names.keys():
+            names |= dict.fromkeys(cells)
+            found = find_columns(names, options, where, ignored)
+            if found.keys() - columns.keys():
+                columns = found | columns
+                logger.info(_understood(where, columns, names))
+        example = to_example(cells, columns, table.path.parent if table.path else None, where)
+        example.setdefault("id", f"{prefix}-{position}")
+        split = _split_named(cells.get(columns["split"]), where) if "split" in columns else table.split
+        label: Any = cells.get(label_column) if label_column else None
+        if class_names:
+            label = class_names[label] if label in range(len(class_names)) else None
+        yield Entry(Row(cells, example, where), split, label, label_column, class_names)
+
+
+def _split_named(cell: Any, where: str) -> str:
+    split = SPLIT_NAMES.get(plain_name(cell))
+    if split is None:
+        raise InputError(
+            f"{where}: the split must be train, validation or test, not {cell!r:.40}. "
+            "If a column only looks like a split, pass --split_column '' to ignore it."
+        )
+    return split
+
+
+def _understood(where: str, columns: Mapping[str, str], names: Collection[str]) -> str:
+    used = ", ".join(role if column == role else f"{role} from {column!r}" for role, column in columns.items())
+    unused = ", ".join(repr(name) for name in names if name not in columns.values())
+    return f"{where}: reading {used}." + (f" Not used: {unused}." if unused else "")

@@ -1,0 +1,115 @@
+"""A file, a folder of files or a data set on the Hub, as a list of tables."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from hf_camib.data.tables.columns import plain_name
+from hf_camib.data.tables.grids import Record
+from hf_camib.data.tables.options import TableOptions
+from hf_camib.data.tables.records import READERS, read_class_names, read_records
+from hf_camib.messages import InputError, logger
+
+SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "val", "dev", "eval"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    records: Callable[[], Iterator[Record]]
+    class_names: Callable[[], Mapping[str, Sequence[str]]]
+    split: str | None = None
+    path: Path | None = None
+    version: str = ""  # Stands for the content of a table that is not a file.
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    tables: Sequence[Table]
+
+
+def open_source(source: str, options: TableOptions) -> Source:
+    path = Path(source).expanduser()
+    if path.is_dir():
+        return Source(path.resolve().name, _folder_tables(path, options))
+    if path.exists():
+        return Source(path.stem, [_file_table(path, path.name, None, options)])
+    if HUB_ID.fullmatch(str(source)) and path.suffix.lower() not in READERS:
+        return Source(source, _hub_tables(source, options))
+    raise InputError(f"There is no file or folder {source}, and it is not a Hub id of the form owner/name.")
+
+
+def _file_table(path: Path, name: str, split: str | None, options: TableOptions) -> Table:
+    return Table(name, partial(read_records, path, options), partial(read_class_names, path), split, path.absolute())
+
+
+def _split_in(name: str) -> str | None:
+    found = {SPLIT_NAMES[word] for word in re.split(r"[_\d]+", plain_name(name)) if word in SPLIT_NAMES}
+    return found.pop() if len(found) == 1 else None
+
+
+def _folder_tables(folder: Path, options: TableOptions) -> list[Table]:
+    inner = [path for path in folder.iterdir() if path.is_dir() and path.name.lower() in ("data", *SPLIT_NAMES)]
+    tables = [
+        _file_table(path, name, _split_in(name), options)
+        for path in sorted(path for place in (folder, *inner) for path in place.iterdir())
+        if path.suffix.lower() in READERS and path.is_file() and not path.name.startswith((".", "~$"))
+        for name in [path.relative_to(folder).as_posix()]
+    ]
+    if (folder / "dataset_dict.json").exists() or (folder / "state.json").exists():
+        raise InputError(f"{folder} was written by save_to_disk. Write each split with to_parquet instead.")
+    tables = _by_split(tables, str(folder), "Give one file, or name the files train, validation and test.")
+    for split in {table.split for table in tables}:
+        names = [table.name for table in tables if table.split == split]
+        if len({re.sub(r"\d+", "", name) for name in names}) > 1:
+            raise InputError(f"{folder} has several {split} files that are not numbered parts of one: {names}.")
+    return tables
+
+
+def _by_split(tables: list[Table], where: str, remedy: str) -> list[Table]:
+    if len(tables) == 1:
+        return tables
+    others = [table.name for table in tables if table.split is None]
+    if len(others) == len(tables):
+        raise InputError(f"{where} has no table named after a split (found: {', '.join(others) or 'none'}). {remedy}")
+    if others:
+        logger.info(f"Not read, since the name gives no split: {', '.join(others)}.")
+    return [table for table in tables if table.split]
+
+
+def _hub_tables(repo_id: str, options: TableOptions) -> list[Table]:
+    import datasets
+
+    from hf_camib.data.tables.arrow import BATCH_ROWS, arrow_rows, class_names
+
+    try:
+        splits = datasets.load_dataset(repo_id, options.dataset_config)
+    except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
+        raise InputError(
+            f"There is no file or folder {repo_id}, and loading it from the Hub failed: {error}\n"
+            "Check the name; run `hf auth login` for a private data set, or pass --dataset_config if it has several."
+        ) from error
+
+    def records(rows: Any) -> Iterator[Record]:
+        return enumerate(arrow_rows(rows.with_format("arrow").iter(BATCH_ROWS)), 1)  # Arrow leaves media undecoded.
+
+    tables = [
+        Table(
+            f"{repo_id} ({name})",
+            partial(records, rows),
+            partial(class_names, rows.features.arrow_schema),
+            _split_in(name),
+            version=rows._fingerprint,
+        )
+        for name, rows in splits.items()
+    ]
+    return _by_split(tables, repo_id, "Save the split that you want to a file, and give that.")

@@ -1,0 +1,127 @@
+"""Rows to a file, whole or not at all."""
+
+import base64
+import csv
+import json
+import math
+import os
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain, islice
+from pathlib import Path
+from typing import IO, Any
+
+from hf_camib.data.tables.cells import NUMBER
+from hf_camib.messages import InputError
+
+SUFFIXES = (".csv", ".tsv", ".jsonl", ".json", ".parquet")
+FORMULA_STARTS = ("=", "+", "-", "@")
+PARQUET_BATCH_ROWS = 4096
+
+
+def write_records(path: Path | None, records: Iterable[Mapping[str, Any]]) -> None:
+    """Write rows in the format of the path's suffix, or as CSV to standard output, with flat memory.
+
+    Rows wait in a temporary file until the last has come, since any of them may bring a new column.
+    """
+    if path is None:
+        with tempfile.TemporaryFile("w+", encoding="ascii") as spool:
+            _write_delimited(sys.stdout, _fill(spool, records), spool, ",")
+        return
+    suffix = path.suffix.lower()
+    if suffix not in SUFFIXES or path.is_dir():
+        raise InputError(f"Cannot write {path}. Give a file name that ends in one of {', '.join(SUFFIXES)}.")
+    unfinished = path.with_name(f".{path.name}.{os.getpid()}.part")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        unfinished.touch()
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from error
+    try:
+        with tempfile.TemporaryFile("w+", encoding="ascii", dir=path.parent) as spool:
+            columns = _fill(spool, records)
+            if suffix == ".parquet":
+                _write_parquet(unfinished, columns, spool)
+            else:
+                with unfinished.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+                    if suffix in (".csv", ".tsv"):
+                        _write_delimited(file, columns, spool, "," if suffix == ".csv" else "\t")
+                    else:
+                        _write_json(file, spool, as_array=suffix == ".json")
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
+def _fill(spool: IO[str], records: Iterable[Mapping[str, Any]]) -> list[str]:
+    columns: dict[str, None] = {}
+    for record in records:
+        columns.update(dict.fromkeys(record))
+        spool.write(json.dumps(_plain(record)) + "\n")
+    return list(columns)
+
+
+def _spooled(spool: IO[str]) -> Iterator[dict[str, Any]]:
+    spool.seek(0)
+    return map(json.loads, spool)
+
+
+def _plain(value: Any) -> Any:
+    """A value that JSON can hold."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
+
+
+def _write_json(file: IO[str], spool: IO[str], *, as_array: bool) -> None:
+    lines = (json.dumps(record, ensure_ascii=False) for record in _spooled(spool))
+    if as_array:
+        file.writelines(chain("[", (f"{',' * (index > 0)}\n{line}" for index, line in enumerate(lines)), "\n]\n"))
+    else:
+        file.writelines(f"{line}\n" for line in lines)
+
+
+def _write_delimited(file: IO[str], columns: list[str], spool: IO[str], delimiter: str) -> None:
+    usual = csv.writer(file, delimiter=delimiter, lineterminator="\n")
+    quoted = csv.writer(file, delimiter=delimiter, lineterminator="\n", quoting=csv.QUOTE_ALL)
+    rows = ([record.get(column) for column in columns] for record in _spooled(spool))
+    for row in chain[list[Any]]([columns] if columns else [], rows):
+        cells = [_inert(cell) for cell in row]
+        # Python 3.11 leaves a carriage return unquoted, where it would start a new row.
+        (quoted if any("\r" in cell for cell in cells) else usual).writerow(cells)
+
+
+def _inert(cell: Any) -> str:
+    """The cell as text that a spreadsheet shows and does not run."""
+    if isinstance(cell, list | dict):
+        return json.dumps(cell, ensure_ascii=False)
+    text = "" if cell is None else str(cell)
+    runs = text.startswith(("\t", "\r")) or text.lstrip().startswith(FORMULA_STARTS)
+    return f"'{text}" if runs and not NUMBER.fullmatch(text.strip(" ")) else text
+
+
+def _write_parquet(path: Path, columns: list[str], spool: IO[str]) -> None:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    def batches() -> Iterator[dict[str, list[Any]]]:
+        records = _spooled(spool)
+        while batch := list(islice(records, PARQUET_BATCH_ROWS)):
+            yield {column: [record.get(column) for record in batch] for column in columns}
+
+    try:
+        schemas = [pa.schema([]), *(pa.table(batch).schema for batch in batches())]
+        with pq.ParquetWriter(path, pa.unify_schemas(schemas, promote_options="permissive")) as writer:
+            for batch in batches():
+                writer.write_table(pa.table(batch, schema=writer.schema))
+    except (pa.ArrowException, OverflowError) as error:
+        raise InputError(f"Parquet needs one type for each column ({error}). Write .jsonl or .csv instead.") from error
