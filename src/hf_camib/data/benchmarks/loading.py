@@ -1,0 +1,124 @@
+"""A benchmark's splits as published, or as a corpus that is ready to train on."""
+
+import math
+import os
+from collections import Counter
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+
+import xxhash
+from datasets import DatasetDict
+
+from hf_camib.data.benchmarks.catalogue import BENCHMARKS
+from hf_camib.data.benchmarks.locating import locate
+from hf_camib.data.benchmarks.source import SPLIT_SEED, Request, Rows, Source
+from hf_camib.data.builder import Tally, build_splits
+from hf_camib.data.corpus import Corpus
+from hf_camib.data.parquet import is_converted, read_corpus
+from hf_camib.data.splitting import assign_splits
+from hf_camib.example import SPLITS
+from hf_camib.messages import InputError, logger
+
+HELD_OUT_FRACTION = 0.15
+COUNT_TOLERANCE = 0.05  # Published copies differ by a few rows.
+
+DataDir = str | os.PathLike[str] | None
+
+
+def load_benchmark(
+    name: str, data_dir: DataDir = None, *, fold: int | None = None, subset: str | None = None
+) -> DatasetDict:
+    """Load the splits of a benchmark that `data_dir` holds, or download them.
+
+    `data_dir` is a folder, or one file of the layout to read. `fold` (0 to 4) and `subset="speaker_independent"` split
+    MUStARD; `subset` is "2class" or "7class" for `mosi_ood`.
+    """
+    return _load(Request(name, fold, subset), data_dir).splits
+
+
+def load_benchmark_corpus(
+    name: str, data_dir: DataDir = None, *, fold: int | None = None, subset: str | None = None
+) -> Corpus:
+    """As `load_benchmark`, but with exactly train, validation and test: one that is absent is cut from another."""
+    corpus = _load(Request(name, fold, subset), data_dir)
+    splits = dict(corpus.splits)
+    if not splits.keys() >= set(SPLITS):
+        splits |= _draw_missing_splits(corpus)
+        fingerprint = xxhash.xxh3_64_hexdigest(
+            repr([corpus.fingerprint, *(splits[s]["id"][:] for s in SPLITS)]).encode()
+        )
+        corpus = replace(corpus, fingerprint=fingerprint, made_split=True)
+    return replace(corpus, splits=DatasetDict({split: splits[split] for split in SPLITS}))
+
+
+def _load(request: Request, data_dir: DataDir) -> Corpus:
+    _check(request)
+    name, benchmark = request.name, BENCHMARKS[request.name]
+    path = None if data_dir is None else Path(os.path.abspath(Path(data_dir).expanduser()))  # noqa: PTH100
+    if path is not None and is_converted(path):
+        return _load_converted(request, path)
+    source = locate(request, path)
+    read, options = partial(_usable_rows, source), {**asdict(request), "media": source.media}
+    splits, fingerprint = build_splits(name, read, labels=benchmark.labels, files=source.files, options=options)
+    rows = sum(splits.num_rows.values())
+    if benchmark.rows and abs(rows / benchmark.rows - 1) > COUNT_TOLERANCE:
+        logger.warning(f"This copy has {rows} rows and {name} has {benchmark.rows}, so scores will not be comparable.")
+    return Corpus(name, splits, benchmark.labels, fingerprint, benchmark.task, benchmark.credit, source.made_split)
+
+
+def _check(request: Request) -> None:
+    name, fold, subset = request.name, request.fold, request.subset
+    if name not in BENCHMARKS:
+        raise InputError(f"There is no benchmark {name!r}. Choose from {', '.join(BENCHMARKS)}.")
+    folds, subsets = BENCHMARKS[name].folds, BENCHMARKS[name].subsets
+    if fold is not None and fold not in range(folds):
+        raise InputError(f"--fold {fold} does not apply: {name} has {f'folds 0 to {folds - 1}' if folds else 'none'}.")
+    if subset is not None and subset not in subsets:
+        raise InputError(f"--subset {subset} does not apply: {name} has {' and '.join(subsets) or 'none'}.")
+    if fold is not None and subset is not None:
+        raise InputError(f"--subset {subset} is one fixed split, so it takes no --fold.")
+
+
+def _load_converted(request: Request, folder: Path) -> Corpus:
+    if request != Request(request.name):
+        raise InputError(f"{folder} was converted with its split fixed, so --fold and --subset do not apply.")
+    corpus = read_corpus(folder)
+    if corpus.name != request.name:
+        raise InputError(f"{folder} holds {corpus.name}, not {request.name}. Pass the folder as --dataset.")
+    return corpus
+
+
+def _usable_rows(source: Source, tally: Tally) -> Rows:
+    seen: Counter[str] = Counter()
+    for split, example in source.read(tally):
+        if not example["text"].strip():
+            tally.dropped("no words")
+        elif not math.isfinite(example["label"]):
+            tally.dropped("no score")
+        else:
+            seen[example["id"]] += 1
+            if (copy := seen[example["id"]]) > 1:
+                tally.repaired("the id was used before, and gets a suffix such as #2")
+                example["id"] += f"#{copy}"
+            yield split, example
+
+
+def _draw_missing_splits(corpus: Corpus) -> DatasetDict:
+    """Share out the training rows or, failing those, the validation rows."""
+    donor = next((split for split in ("train", "validation") if split in corpus.splits), None)
+    if donor is None:
+        raise InputError(f"This copy of {corpus.name} has only test rows, which are never trained on. Add the others.")
+    rows = corpus.splits[donor]
+    held_out = {split: HELD_OUT_FRACTION for split in SPLITS[1:] if split == donor or split not in corpus.splits}
+    fractions = {"train": 1 - sum(held_out.values()), **held_out}
+    groups = rows["group"][:] if "group" in rows.column_names else None
+    # Short utterances such as "okay" recur, and would chain most videos into one block.
+    texts = None if groups else rows["text"][:]
+    names = assign_splits(rows["label"][:], fractions=fractions, groups=groups, texts=texts, seed=SPLIT_SEED)
+    drawn = {split: rows.select([row for row, name in enumerate(names) if name == split]) for split in fractions}
+    logger.warning(
+        f"This copy of {corpus.name} has only {' and '.join(corpus.splits)} rows, so its {donor} rows were split "
+        f"{'by group ' if groups else ''}into {', '.join(f'{len(part)} {split}' for split, part in drawn.items())}."
+    )
+    return DatasetDict(drawn)

@@ -1,0 +1,111 @@
+"""MUStARD: its text, folds, clips and feature files, and HKT's features under the same folds."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hf_camib.data.benchmarks import bundles
+from hf_camib.data.benchmarks.cells import as_class, as_text, load_json, reading
+from hf_camib.data.benchmarks.source import SPLIT_SEED, Request, Rows, Source, media_by_id, present
+from hf_camib.data.builder import Tally
+from hf_camib.data.pickles import load_pickle
+from hf_camib.data.splitting import assign_splits
+from hf_camib.example import Example
+from hf_camib.messages import InputError
+
+TEXT, FOLDS, AUDIO = "sarcasm_data.json", "split_indices.p", "audio_features.p"
+VISUAL = "features/utterances_final/resnet_pool5.hdf5"
+HELD_OUT_SHOW = "FRIENDS"
+FRACTIONS = {"train": 0.85, "validation": 0.15}
+
+
+def find(folder: Path, request: Request) -> Iterator[Source]:
+    if present(folder, TEXT):
+        clips = media_by_id(".mp4", folder / "utterances_final", folder / "videos" / "utterances_final")
+        files = present(folder, TEXT, FOLDS, AUDIO, VISUAL)
+        yield Source(files, partial(_read, folder, clips, request), media=clips, made_split=True)
+
+
+def find_hkt(folder: Path, request: Request) -> Iterator[Source]:
+    yield from (_under_folds(source, request) for source in bundles.find_named(folder, request))
+
+
+def find_renamed_hkt(folder: Path, request: Request) -> Iterator[Source]:
+    yield from (_under_folds(source, request) for source in bundles.find_renamed(folder, request))
+
+
+def _under_folds(source: Source, request: Request) -> Source:
+    """HKT's file keeps its own split unless another is asked for."""
+    if request.fold is None and request.subset is None:
+        return source
+    files = [*source.files, *present(source.files[0].parent, TEXT, FOLDS)]
+    return Source(files, partial(_read_hkt, source, request), made_split=True)
+
+
+def _read(folder: Path, clips: Mapping[str, str], request: Request, tally: Tally) -> Rows:
+    import h5py
+
+    rows = _split_text(folder, request)
+    audio = load_pickle(folder / AUDIO) if present(folder, AUDIO) else {}
+    with ExitStack() as stack:
+        with reading(folder / VISUAL, "MUStARD"):
+            visual = stack.enter_context(h5py.File(folder / VISUAL)) if present(folder, VISUAL) else {}
+        for name, (split, example) in rows.items():
+            with reading(folder, "MUStARD", name):
+                acoustic = np.asarray(audio[name]).T if name in audio else None  # Stored features first.
+                frames = visual[name][()] if name in visual else None
+            if acoustic is not None or frames is not None:
+                example = {**example, "acoustic": acoustic, "visual": frames, "feature_source": "mustard"}
+            yield split, {**example, "video": clips.get(name)}
+
+
+def _read_hkt(source: Source, request: Request, tally: Tally) -> Rows:
+    path = source.files[0]
+    if not present(path.parent, TEXT):
+        raise InputError(
+            f"{path} has one fixed split. For --fold or --subset, put MUStARD's {TEXT} and {FOLDS} beside it."
+        )
+    rows = _split_text(path.parent, request)
+    for _, example in source.read(tally):
+        if example["id"] not in rows:
+            raise InputError(f"{path} has the id {example['id']!r} twice, or {TEXT} lacks it. Use published files.")
+        split, original = rows.pop(example["id"])
+        yield split, {**example, "group": original["group"]}
+    tally.dropped(f"not in {path.name}", len(rows))
+
+
+def _split_text(folder: Path, request: Request) -> dict[str, tuple[str, Example]]:
+    with reading(folder / TEXT, "MUStARD"):
+        examples = [_example(folder / TEXT, name, row) for name, row in load_json(folder / TEXT).items()]
+    if request.subset:
+        tested = {place for place, example in enumerate(examples) if example["group"] == HELD_OUT_SHOW}
+    else:
+        tested = _fold_positions(folder / FOLDS, request.fold or 0, len(examples))
+    rest = [example for place, example in enumerate(examples) if place not in tested]
+    labels, texts = [example["label"] for example in rest], [example["text"] for example in rest]
+    drawn = iter(assign_splits(labels, fractions=FRACTIONS, texts=texts, seed=SPLIT_SEED))
+    return {row["id"]: ("test" if place in tested else next(drawn), row) for place, row in enumerate(examples)}
+
+
+def _example(path: Path, name: str, row: Mapping[str, Any]) -> Example:
+    with reading(path, "MUStARD", name):
+        text, context = as_text(row["utterance"]), [as_text(sentence) for sentence in row["context"]]
+        return {"id": name, "text": text, "context": context, "label": as_class(row["sarcasm"]), "group": row["show"]}
+
+
+def _fold_positions(path: Path, fold: int, count: int) -> set[int]:
+    """A fold's test rows, as positions in the JSON file's order."""
+    if not path.is_file():
+        raise InputError(
+            f"MUStARD's folds need {path}. Get it from data/ in https://github.com/soujanyaporia/MUStARD, "
+            "or pass --subset speaker_independent."
+        )
+    with reading(path, "MUStARD"):
+        train, test = (np.asarray(part).tolist() for part in load_pickle(path)[fold])
+        if sorted(train + test) != list(range(count)):
+            raise ValueError(f"fold {fold} does not share out the {count} rows of {TEXT}")
+    return set(test)

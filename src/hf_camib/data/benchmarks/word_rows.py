@@ -1,0 +1,79 @@
+"""Pickles that list one tuple an utterance: MAG-BERT, ITHP and MIB; MISA and CLUE; HKT."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from hf_camib.data.benchmarks.cells import as_class, as_id, as_score, as_text, reading, spoken
+from hf_camib.data.benchmarks.source import Request, Rows, Source, files_by_split, present
+from hf_camib.data.builder import Tally
+from hf_camib.data.pickles import load_pickle
+from hf_camib.example import Example
+from hf_camib.messages import InputError
+
+CLUE_FOLDERS = {"2class": "split_dataset_2", "7class": "split_dataset_7classes_1"}
+
+
+def find_misa(folder: Path, request: Request) -> Iterator[Source]:
+    splits = files_by_split(folder, "{}.pkl")
+    if splits and not present(folder, "test_OOD.pkl"):
+        yield Source(list(splits), partial(_read_split_files, splits))
+
+
+def find_clue(folder: Path, request: Request) -> Iterator[Source]:
+    if not present(folder, "test_OOD.pkl"):
+        return
+    if folder.name.startswith("split_dataset") and folder.name != CLUE_FOLDERS[request.subset or "2class"]:
+        return
+    splits = {folder / "test_OOD.pkl": "test"}
+    splits |= {path: split for path, split in files_by_split(folder, "{}.pkl").items() if split != "test"}
+    yield Source([*splits, *present(folder, "test_IID.pkl")], partial(_read_clue, splits, folder / "test_IID.pkl"))
+
+
+def _read_split_files(splits: Mapping[Path, str], tally: Tally) -> Rows:
+    for path, split in splits.items():
+        yield from read_sentiment_rows(load_pickle(path), path, split, tally)
+
+
+def _read_clue(splits: Mapping[Path, str], iid_path: Path, tally: Tally) -> Rows:
+    ood_ids = set()
+    for split, example in _read_split_files(splits, tally):
+        if split == "test":
+            ood_ids.add(example["id"])
+        yield split, example
+    if iid_path.is_file():
+        iid = list(_read_split_files({iid_path: "test_iid"}, tally))
+        if {example["id"] for _, example in iid} == ood_ids:
+            tally.note("test_IID.pkl and test_OOD.pkl hold the same rows, so the test set may not be shifted at all.")
+            tally.dropped("test_IID.pkl repeats test_OOD.pkl", len(iid))
+        else:
+            yield from iid
+
+
+def read_sentiment_rows(rows: Sequence[Any], path: Path, split: str, tally: Tally) -> Rows:
+    if not isinstance(rows, list | tuple):
+        raise InputError(f"{path} should hold a list of utterances, but holds a {type(rows).__name__}.")
+    for number, row in enumerate(rows, 1):
+        with reading(path, "MAG-BERT or MISA", f"{number} of {split}"):
+            features, label, name = row
+            if len(features) == 4:
+                (_, visual, acoustic, words), source = features, "misa"
+            else:
+                (words, visual, acoustic), source = features, "mag_bert"
+            example = spoken((words, acoustic, visual), [], source, tally)
+            example.update({"id": as_id(name), "label": as_score(label)})
+            if isinstance(name, str | bytes):
+                example["group"] = example["id"].partition("[")[0]
+        yield split, example
+
+
+def read_hkt_rows(rows: Sequence[Any], path: Path, split: str, tally: Tally) -> Rows:
+    for number, row in enumerate(rows, 1):
+        with reading(path, "HKT", f"{number} of {split}"):
+            (text, visual, acoustic, _), (sentences, context_visual, context_acoustic, _), name, label = row
+            context = [sentence for sentence in map(as_text, sentences) if sentence.strip()]
+            before = (" ".join(context).split(), context_acoustic, context_visual)
+            example: Example = spoken((as_text(text).split(), acoustic, visual), [before], "hkt", tally)
+            example.update({"id": as_id(name), "context": context, "label": as_class(label)})
+        yield split, example
