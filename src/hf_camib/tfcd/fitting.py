@@ -102,8 +102,8 @@ def _class_loss(stored: StoredOutputs) -> Callable[[NDArray], float]:
     """Log loss that leaves the model its own stance on rare classes.
 
     Training with class weights takes a class's rarity out of the logits, on purpose, and plain log loss would put it
-    back at the cost of that class's recall. So we estimate how much is missing, from none to all, and add that to
-    the logits inside the loss only.
+    back at the cost of that class's recall. So we estimate how much is missing and add that to the logits inside
+    the loss only. The estimate may pass 1, or chance in a few rows would always count against the rare class.
     """
     rows = np.arange(len(stored.targets))
     counts = np.bincount(stored.targets)
@@ -118,7 +118,7 @@ def _class_loss(stored: StoredOutputs) -> Callable[[NDArray], float]:
         prior = (log_temperature / LOG_TEMPERATURE_SD) ** 2 / 2
         return log_loss(stored.outputs / np.exp(log_temperature) + missing * rarity) + prior
 
-    missing = _minimum(uncorrected, [(0, 1), (-5, 5)])[0] if rarity.any() else 0
+    missing = _minimum(uncorrected, [(0, 3), (-5, 5)])[0] if rarity.any() else 0
     return lambda logits: log_loss(logits + missing * rarity)
 
 

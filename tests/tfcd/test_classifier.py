@@ -1,0 +1,74 @@
+"""TFCD round tiny Hugging Face classifiers with random weights."""
+
+import numpy as np
+import pytest
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForSequenceClassification, PreTrainedTokenizerFast
+
+from hf_camib.example import Labels
+from hf_camib.messages import InputError
+from hf_camib.tfcd import TFCD, TFCDConfig
+
+FIXED = TFCDConfig(method="fixed", alpha=0.6, beta=0.4)
+VOCABULARY = ["[UNK]", "[PAD]", "[MASK]", "_", "i", "love", "hate", "the", "weather", "today"]
+ROWS = [{"text": "i love the weather today", "label": "LABEL_1"}, {"text": "hate weather", "label": 0}]
+
+
+def tiny(kind, **settings):
+    backend = Tokenizer(models.WordLevel({word: index for index, word in enumerate(VOCABULARY)}, "[UNK]"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    special = {} if kind == "gpt2" else {"pad_token": "[PAD]", "mask_token": "[MASK]"}
+    config = AutoConfig.for_model(
+        kind,
+        vocab_size=len(VOCABULARY),
+        hidden_size=8,
+        intermediate_size=8,
+        num_hidden_layers=1,
+        num_attention_heads=1,
+        max_position_embeddings=16,
+        initializer_range=0.5,
+        pad_token_id=1 if special else None,
+        **settings,
+    )
+    torch.manual_seed(0)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, **special)
+    return AutoModelForSequenceClassification.from_config(config), tokenizer
+
+
+@pytest.mark.parametrize(("kind", "mask"), [("bert", "[MASK]"), ("roberta", "[MASK]"), ("gpt2", "_")])
+def test_debiasing_equals_the_subtraction_done_row_by_row(kind, mask):
+    model, tokenizer = tiny(kind)
+    tfcd = TFCD(model.train(), tokenizer, config=FIXED)
+    tfcd.calibrate(ROWS)
+    debiased = tfcd(["hate today", {"words": ["love", "the", "weather"], "context": ["i hate"]}, "the " * 99])
+    assert all(module.training for module in model.modules())
+    assert (tokenizer.pad_token is None) == (kind == "gpt2")
+
+    def margin(text):
+        return np.diff(model.eval()(**tokenizer(text, return_tensors="pt")).logits.detach()).item()
+
+    label_bias = (margin(f"{mask} " * 5) + margin(f"{mask} " * 2)) / 2
+    pairs = [
+        ("hate today", f"{mask} today"),
+        ("i hate love the weather", f"i {mask} {mask} the weather"),
+        ("the " * 14, "the " * 14),
+    ]
+    expected = [margin(text) - 0.6 * label_bias - 0.4 * margin(masked) for text, masked in pairs]
+    assert np.diff(debiased)[:, 0] == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_saved_folder_holds_the_model_and_its_calibration(tmp_path):
+    tfcd = TFCD(*tiny("bert", num_labels=1), labels=Labels(range=(1, 5)), config=FIXED)
+    tfcd.calibrate([{"text": "i love", "label": 5}, {"text": "i hate", "label": 1}])
+    tfcd.save_pretrained(tmp_path)
+    loaded = TFCD.from_pretrained(tmp_path)
+    assert loaded.labels == Labels(range=(1, 5))
+    assert loaded(ROWS) == pytest.approx(tfcd(ROWS))
+
+
+def test_classifiers_that_cannot_be_wrapped_are_refused():
+    with pytest.raises(InputError, match="needs its tokenizer"):
+        TFCD(tiny("bert")[0])
+    with pytest.raises(InputError, match="multi-label"):
+        TFCD(*tiny("bert", problem_type="multi_label_classification"))

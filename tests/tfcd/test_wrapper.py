@@ -1,0 +1,159 @@
+"""TFCD round a plain function, on generated posts."""
+
+import json
+
+import numpy as np
+import pytest
+from datasets import Dataset
+
+from hf_camib.example import SARCASM_CLASSES, Labels
+from hf_camib.messages import InputError
+from hf_camib.tfcd import TFCD, Calibration, TFCDConfig
+
+FIXED = TFCDConfig(method="fixed", alpha=0.6, beta=0.4)
+
+
+class WordCounter:
+    """Rightly reads "love" as sarcasm and "hate" as none, and wrongly reads "weather" as sarcasm."""
+
+    def __init__(self):
+        self.seen = []
+
+    def __call__(self, examples):
+        self.seen += examples
+        weights = {"love": 2.0, "hate": -2.0, "weather": 3.0}
+        sums = [sum(weights.get(word, 0) for word in example["text"].split()) for example in examples]
+        return [[0, total + 0.5 + ("image" in example)] for total, example in zip(sums, examples, strict=True)]
+
+
+def generated_posts(rows, seed=0):
+    random = np.random.default_rng(seed)
+    for row in range(rows):
+        label = int(random.integers(2))
+        topic = random.choice(["weather", "trains", "private matters"])
+        yield {"id": str(row), "text": f"i {('hate', 'love')[label]} {topic} n{row}", "label": label}
+
+
+def test_a_spurious_word_stops_misleading_the_model():
+    tfcd = TFCD(WordCounter(), labels=SARCASM_CLASSES)
+    report = tfcd.calibrate(generated_posts(600))
+    assert (report.rows, report.masked_share) == (600, 1)
+    test = list(generated_posts(200, seed=1))
+    held_out = report.on(tfcd.collect(test))
+    assert held_out.corrections == report.corrections
+    assert held_out.metrics["none"]["accuracy"] < 0.9
+    assert held_out.metrics["shrunk"]["accuracy"] == 1
+    assert tfcd(test).argmax(axis=1).tolist() == [row["label"] for row in test]
+    for part in ("200 rows", "100%", "No debiasing", "Tuned threshold", "Paper's grid", "Shrunk fit (used)", "1.0000"):
+        assert part in str(held_out)
+
+
+def test_the_output_is_the_papers_subtraction():
+    tfcd = TFCD(WordCounter(), config=FIXED)
+    tfcd.calibrate(generated_posts(9))
+    assert np.diff(tfcd({"text": "love weather", "image": "a.jpg"})) == pytest.approx(6.5 - 0.6 * 0.5 - 0.4 * 3.5)
+    assert np.diff(tfcd("weather")) == pytest.approx(3.5 - 0.6 * 0.5 - 0.4 * 3.5)
+    assert tfcd([]).shape == (0, 2)
+
+
+def test_each_distinct_counterfactual_runs_once_and_no_label_is_seen():
+    model = WordCounter()
+    rows = [
+        {"text": "love weather", "label": 1},
+        {"text": "hate weather", "label": 0},
+        {"text": "just trains", "label": 0},
+        {"text": "a bus", "image": "a.jpg", "label": 0},
+    ]
+    assert TFCD(model).calibrate(rows * 200).masked_share == 0.5
+    assert len(model.seen) == 800 + 3
+    assert not any("label" in example for example in model.seen)
+    model.seen.clear()
+    TFCD(model, mask_token="<m>").calibrate(rows, outputs=WordCounter()(rows))
+    assert model.seen == [{"text": "<m> weather"}, {"text": "a bus"}, {"text": "<m> <m>"}]
+
+
+def test_without_word_bias_inference_is_one_pass():
+    model = WordCounter()
+    tfcd = TFCD(model, config=TFCDConfig(word_bias=False))
+    tfcd.calibrate(generated_posts(30))
+    model.seen.clear()
+    tfcd(["love it"])
+    assert model.seen == [{"text": "love it"}]
+
+
+def test_names_datasets_and_given_outputs_calibrate_alike():
+    rows = list(generated_posts(600))
+    named = [{**row, "label": SARCASM_CLASSES.names[row["label"]], "context": None} for row in rows]
+    tfcd = TFCD(WordCounter(), labels=SARCASM_CLASSES)
+    expected = tfcd.calibrate(rows)
+    assert tfcd.calibrate(Dataset.from_list(named)) == expected
+    assert tfcd.calibrate(iter(rows), outputs=WordCounter()(rows)) == expected
+
+
+def test_a_calibration_survives_json_and_holds_no_rows(tmp_path):
+    tfcd = TFCD(WordCounter(), labels=SARCASM_CLASSES, config=TFCDConfig(lexicon=["love", "hate", "trains"]))
+    report = tfcd.calibrate(generated_posts(60))
+    saved = json.dumps(tfcd.calibration.to_dict(), allow_nan=False, sort_keys=True)
+    assert Calibration.from_dict(json.loads(saved)) == tfcd.calibration
+    assert json.loads(saved)["lexicon"] == "hate love trains"
+    assert "private" not in saved
+
+    tfcd.save_pretrained(tmp_path)
+    loaded = TFCD.from_pretrained(tmp_path, model=WordCounter())
+    assert np.array_equal(loaded(["love weather"]), tfcd(["love weather"]))
+    assert loaded.collect([{"text": "trains", "label": "sarcastic"}]).masked.all()
+    assert str(loaded.calibration.report) == str(report)
+    with pytest.raises(InputError, match="model="):
+        TFCD.from_pretrained(tmp_path)
+    (tmp_path / "tfcd.json").write_text("{}")
+    with pytest.raises(InputError, match="Calibrate again"):
+        TFCD.from_pretrained(tmp_path, model=WordCounter())
+
+
+def test_a_function_that_returns_scores():
+    tfcd = TFCD(lambda rows: [4 + ("love" in row["text"]) for row in rows], labels=Labels(range=(1, 5)))
+    tfcd.calibrate([{"text": "love it", "label": 4}, {"text": "a box", "label": 3.0}] * 200)
+    assert tfcd(["love this", "a lamp"])[:, 0] == pytest.approx([4, 3], abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ([], "got none"),
+        ([{"text": "a", "label": 0}, "b"], "Row 2 has no 'label'"),
+        ([{"text": "a", "label": "yes"}], "Row 1: .*'not_sarcastic', 'sarcastic'"),
+        ([{"text": "a", "label": -1}], "index from 0 to 1"),
+        ([{"text": "a", "label": 0.5}], "index from 0 to 1"),
+        ([{"txt": "a", "label": 0}], "Row 1: Unknown key 'txt'"),
+    ],
+)
+def test_bad_rows_are_named(rows, message):
+    with pytest.raises(InputError, match=message):
+        TFCD(WordCounter(), labels=SARCASM_CLASSES).calibrate(rows)
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (lambda rows: [[0.3, 0.7]] * len(rows), "probabilities"),
+        (lambda rows: [[0, -np.inf]] * len(rows), "not finite"),
+        (lambda rows: [[0, 2]], r"shape \(4, 2\)"),
+        (lambda rows: [1.5] * len(rows), r"Labels\(range"),
+        (lambda rows: [{"label": "yes"}] * len(rows), "array of logits"),
+        ("org/model", "loaded model"),
+    ],
+)
+def test_a_model_that_gives_no_logits_is_refused(model, message):
+    with pytest.raises(InputError, match=message):
+        TFCD(model).calibrate(generated_posts(4))
+
+
+@pytest.mark.parametrize("rows", [3, 5])
+def test_given_outputs_must_match_the_examples(rows):
+    with pytest.raises(InputError, match=f"outputs has {rows} rows"):
+        TFCD(WordCounter()).calibrate(generated_posts(4), outputs=np.zeros((rows, 2)))
+
+
+def test_use_before_calibration_is_refused():
+    with pytest.raises(InputError, match="not calibrated"):
+        TFCD(WordCounter())(["a"])
