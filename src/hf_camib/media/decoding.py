@@ -48,8 +48,8 @@ class Recording:
             if stated is not None and start >= stated:
                 raise InputError(f"'start' is {start:g}, but the recording lasts {stated:.2f} s. Give seconds.")
             stop = stated if end is None else end
-            if stop is not None:
-                _check_length(stop - start)
+            if stop is not None:  # Some containers count their length from zero, not from their first packet.
+                _check_length(stop - start - (_origin(container) if end is None else 0))
             reached = _scan(container, tracks, start, start + MAX_SECONDS if end is None else end)
             # The last frame of a slow video may state no duration.
             slack = 0.25 + max(1 / float(getattr(track, "guessed_rate", None) or math.inf) for track in tracks)
@@ -185,7 +185,7 @@ def _scan(container: Any, tracks: list[Any], start: float, stop: float) -> float
     if start > 1:
         _seek(container, tracks[-1], start - 1)
     reached, origin, indexed = 0.0, _origin(container), "mov" in container.format.name
-    for packet in container.demux():
+    for packet in _packets(container):
         stamp = packet.dts if packet.pts is None else packet.pts
         if stamp is None:
             continue
@@ -214,7 +214,23 @@ def _decode(container: Any, track: Any, start: float) -> Iterator[tuple[float, A
 
 
 def _timed(container: Any, track: Any) -> Iterator[tuple[float, Any]]:
+    import av
+
     time, origin = 0.0, _origin(container)
-    for frame in container.decode(track):
-        time = time if frame.time is None else frame.time - origin
-        yield time, frame
+    for index, packet in enumerate(_packets(container, track)):
+        try:
+            frames = packet.decode()
+        except av.InvalidDataError:
+            if index:
+                raise
+            continue  # A seek may land inside a frame.
+        for frame in frames:
+            time = time if frame.time is None else frame.time - origin
+            yield time, frame
+
+
+def _packets(container: Any, *tracks: Any) -> Iterator[Any]:
+    try:
+        yield from container.demux(*tracks)
+    except IndexError as error:  # PyAV's answer to a track that the header does not list.
+        raise InputError("damaged: a track appears part of the way through. Convert it to MP4.") from error

@@ -69,7 +69,7 @@ class VisionEncoder(Frozen):
     def __init__(self, files: Pretrained, settings: MediaSettings) -> None:
         config = files.load(AutoConfig)
         config = getattr(config, "vision_config", config)
-        kind = MODEL_MAPPING.get(type(config), None)
+        kind: Any = MODEL_MAPPING.get(type(config), None)
         if getattr(kind, "main_input_name", "") != "pixel_values" or not _is_plain_vit(config):
             raise InputError(f"{files.name} is not a vision transformer such as DINOv2, ViT or CLIP.")
         # A classifier's checkpoint has no pooler, and only patches are read.

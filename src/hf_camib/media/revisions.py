@@ -1,8 +1,11 @@
 """Which exact files a model name stands for: a Hub commit, or a hash of a local folder."""
 
 import hashlib
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+from hf_camib.media.settings import OPTIONS_OF, MediaSettings
 from hf_camib.media.sources import file_digest
 from hf_camib.messages import InputError
 
@@ -43,3 +46,12 @@ def _folder_revision(folder: Path) -> str:
     files = sorted(path for path in folder.iterdir() if path.suffix in MODEL_SUFFIXES and path.is_file())
     listing = "".join(f"{path.name} {file_digest(path)}\n" for path in files)
     return FOLDER_PREFIX + hashlib.sha256(listing.encode()).hexdigest()
+
+
+def without_folders(settings: MediaSettings) -> MediaSettings:
+    """The settings with each local folder's path cut to its name, as a checkpoint that bundles them records them."""
+    names = {name: Path(name).name if Path(name).is_absolute() else name for name in settings.revisions}
+    roles: dict[str, Any] = {
+        role: Path(name).name for role in OPTIONS_OF if Path(name := getattr(settings, role)).is_absolute()
+    }
+    return replace(settings, **roles, revisions={names[name]: found for name, found in settings.revisions.items()})
