@@ -1,7 +1,9 @@
 """The one shape of an example, shared by readers, the processor, the pipelines and the command line."""
 
 import difflib
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypedDict, cast
 
@@ -48,6 +50,28 @@ class Labels:
     @property
     def is_regression(self) -> bool:
         return self.range is not None
+
+    def encode(self, label: Any) -> int | float:
+        """A score within the range, or the index of a class given by its index or its name."""
+        if isinstance(label, str) and label in self.names:
+            return self.names.index(label)
+        number = math.nan if isinstance(label, str) or not hasattr(label, "__float__") else float(label)
+        if self.range is not None:
+            if not self.range[0] <= number <= self.range[1]:
+                raise InputError(
+                    f"the label must be a number from {self.range[0]:g} to {self.range[1]:g}, not {label!r}."
+                )
+            return number
+        if number not in range(len(self.names)):
+            raise InputError(f"the label must be one of {', '.join(self.names)} or its index, not {label!r}.")
+        return int(number)
+
+    def decode(self, value: float) -> str | float:
+        """A class index as its name, and a score as it is."""
+        return float(value) if self.is_regression else self.names[int(value)]
+
+    def __str__(self) -> str:
+        return f"scores from {self.range[0]:g} to {self.range[1]:g}" if self.range else ", ".join(self.names)
 
 
 SENTIMENT_SCORES = Labels(range=(-3.0, 3.0))
@@ -97,3 +121,26 @@ def words_of(example: Example) -> list[str]:
 
 def context_words_of(example: Example) -> list[str]:
     return [word for sentence in example["context"] for word in sentence.split()] if has(example, "context") else []
+
+
+def each_example(source: Iterable[str | Mapping[str, Any]]) -> Iterator[Example]:
+    """Checked examples from any iterable, a `datasets.Dataset` included, read only as they are asked for."""
+    if hasattr(source, "with_format") and hasattr(source, "num_rows"):
+        # As Python lists, features take several times the time and memory.
+        streams = [name for name in STREAMS if name in getattr(source, "column_names", ())]
+        source = source.with_format("numpy", columns=streams, output_all_columns=True) if streams else source
+    for position, value in enumerate(source):
+        try:
+            yield as_example(value)
+        except InputError as error:
+            raise InputError(f"Input {position}: {error}") from None
+
+
+@contextmanager
+def blaming(example: Example) -> Iterator[None]:
+    """Name the example in any `InputError` raised inside."""
+    try:
+        yield
+    except InputError as error:
+        name = example.get("id") or repr(" ".join(words_of(example))[:40])
+        raise InputError(f"Example {name}: {error}") from None

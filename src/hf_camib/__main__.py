@@ -1,0 +1,3 @@
+from hf_camib_command import main
+
+main()

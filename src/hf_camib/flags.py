@@ -1,0 +1,16 @@
+"""Dataclasses whose fields are also command-line flags."""
+
+from collections.abc import Mapping
+from dataclasses import field, fields
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def flag(description: str, default: Any = None, **parsing: Any) -> Any:
+    return field(default=default, metadata={"help": description, **parsing})
+
+
+def pick(group: type[T], values: Mapping[str, Any]) -> T:
+    """A dataclass of flags, from those of `values` that are its own."""
+    return group(**{field.name: values[field.name] for field in fields(group) if field.name in values})  # type: ignore[arg-type]

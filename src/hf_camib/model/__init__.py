@@ -1,0 +1,1 @@
+"""Tensors to logits and losses. Nothing here knows a file or a data set."""

@@ -1,0 +1,144 @@
+"""The settings that define a CaMIB model."""
+
+from dataclasses import field
+from os import PathLike
+from typing import Any
+
+from transformers import AutoConfig, PreTrainedConfig
+from transformers.configuration_utils import SubConfigSpec
+
+from hf_camib.example import STREAMS, TASKS, Labels
+from hf_camib.messages import InputError
+from hf_camib.remote_code import SHIM_MODULE, LoadedThroughShim, write_shim
+
+FORMAT_VERSION = 1
+
+_ALL_PARTS = frozenset({"bottleneck", "mask", "alignment", "uniform", "intervention"})
+VARIANTS = {
+    "camib": _ALL_PARTS,
+    "no_iv": _ALL_PARTS - {"alignment"},
+    "no_unif": _ALL_PARTS - {"uniform"},
+    "no_kl": _ALL_PARTS - {"uniform"} | {"shortcut"},
+    "no_intv": _ALL_PARTS - {"intervention"},
+    "no_ib": _ALL_PARTS - {"bottleneck"},
+    "ib_only": frozenset({"bottleneck"}),
+    "plain": frozenset(),
+}
+
+
+class CamibConfig(LoadedThroughShim, PreTrainedConfig):
+    """Configuration of `CamibForSequenceClassification`.
+
+    Args:
+        text_config: The text encoder's configuration.
+        text_backbone: The name of the pretrained text encoder, for the model card.
+        streams: For each of "acoustic" and "visual" that the model reads, its `width` and whether it is `aligned`
+            to the words.
+        task: "sentiment", "humor" or "sarcasm". With `None`, any of the pipelines accepts the model.
+        label_range: The lowest and highest score of a regression model. `None` for classes.
+        class_weights: A weight for each class in the task losses.
+        variant: Which parts of CaMIB are built: a key of `VARIANTS`.
+        fusion_size: The paper's d.
+        stream_size: The width of the acoustic and visual sequence encoders.
+        dropout: Dropout outside the backbone.
+        modality_dropout: The chance that training blanks a stream in a row.
+        lambda1: The weight of the alignment and uniform losses (Eq. 13).
+        lambda2: The weight of the intervention loss (Eq. 13).
+        beta: The weight of each bottleneck's KL term.
+        num_interventions: How many other rows lend their shortcut to each row (Eq. 12).
+        tfcd: A stored TFCD calibration. Further training clears it.
+        record: The data, settings and scores of the run that made these weights, for the model card. Further
+            training clears it.
+        format_version: The version of the checkpoint's layout.
+    """
+
+    model_type = "camib"
+    sub_configs_defaults = {"text_config": SubConfigSpec(AutoConfig, "deberta-v2")}  # noqa: RUF012
+    keys_to_ignore_at_inference = ["loss_terms", "causal_share"]  # noqa: RUF012
+
+    text_config: Any = None
+    text_backbone: str | None = None
+    streams: dict[str, dict[str, Any]] = field(default_factory=dict)
+    task: str | None = None
+    label_range: list[float] | None = None
+    class_weights: list[float] | None = None
+    variant: str = "camib"
+    fusion_size: int = 256
+    stream_size: int = 128
+    dropout: float = 0.1
+    modality_dropout: float = 0.0
+    lambda1: float = 0.2
+    lambda2: float = 0.3
+    beta: float = 1e-4
+    num_interventions: int = 4
+    tfcd: dict[str, Any] | None = None
+    record: dict[str, Any] | None = None
+    format_version: int = FORMAT_VERSION
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        if self.format_version > FORMAT_VERSION:
+            raise InputError(
+                f"This checkpoint has format version {self.format_version}, and this hf_camib reads up to "
+                f"{FORMAT_VERSION}. Upgrade hf_camib."
+            )
+        if self.label_range is not None:
+            self.label_range = [float(bound) for bound in self.label_range]
+            self.problem_type = "regression"
+            self.id2label = {0: "score"}
+        super().__post_init__(**kwargs)
+        self.label2id = {name: index for index, name in self.id2label.items()}
+        self._check_settings()
+
+    def _check_settings(self) -> None:
+        if self.variant not in VARIANTS:
+            raise InputError(f"Unknown variant {self.variant!r}. Choose from: {', '.join(VARIANTS)}.")
+        if self.task not in (None, *TASKS):
+            raise InputError(f"Unknown task {self.task!r}. Choose from: {', '.join(TASKS)}.")
+        if not set(self.streams) <= set(STREAMS):
+            raise InputError(f"`streams` may hold {' and '.join(STREAMS)}, but holds {', '.join(self.streams)}.")
+        if self.label_range is None and self.num_labels < 2:
+            raise InputError("A regression model needs `label_range`, and a classifier at least two labels.")
+        if self.label_range is not None and not self.label_range[0] < self.label_range[1]:
+            raise InputError(f"`label_range` must run from low to high, but is {self.label_range}.")
+        for name in ("dropout", "modality_dropout"):
+            if not 0 <= getattr(self, name) < 1:
+                raise InputError(f"`{name}` must be at least 0 and below 1, but is {getattr(self, name)}.")
+        for name in ("lambda1", "lambda2", "beta", "num_interventions"):
+            if getattr(self, name) < 0:
+                raise InputError(f"`{name}` must not be negative, but is {getattr(self, name)}.")
+
+    @staticmethod
+    def label_settings(labels: Labels) -> dict[str, Any]:
+        """The keyword arguments that make a model predict `labels`."""
+        return {"label_range": labels.range, "id2label": dict(enumerate(labels.names))}
+
+    @property
+    def labels(self) -> Labels:
+        if self.label_range is not None:
+            return Labels(range=(self.label_range[0], self.label_range[1]))
+        return Labels(names=tuple(name for _, name in sorted((self.id2label or {}).items())))
+
+    @property
+    def parts(self) -> frozenset[str]:
+        return VARIANTS[self.variant]
+
+    @property
+    def modalities(self) -> list[str]:
+        """In a fixed order, since saving sorts the keys of `streams`."""
+        return ["text", *(name for name in STREAMS if name in self.streams)]
+
+    def to_diff_dict(self) -> dict[str, Any]:
+        # A checkpoint states every setting of its own, so that a later change of default cannot alter it.
+        own = {name: getattr(self, name) for name in CamibConfig.__annotations__ if name != "text_config"}
+        saved = super().to_diff_dict() | own
+        saved["text_config"].pop("_name_or_path", None)
+        return saved
+
+    def save_pretrained(self, save_directory: str | PathLike[str], push_to_hub: bool = False, **kwargs: Any) -> None:
+        write_shim(save_directory)
+        self.auto_map = {
+            "AutoConfig": f"{SHIM_MODULE}.CamibConfig",
+            "AutoModelForSequenceClassification": f"{SHIM_MODULE}.CamibForSequenceClassification",
+            "AutoProcessor": f"{SHIM_MODULE}.CamibProcessor",
+        }
+        super().save_pretrained(save_directory, push_to_hub, **kwargs)

@@ -1,0 +1,46 @@
+"""Values derived from a module's weights, kept for as long as those weights stay the same."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+T = TypeVar("T")
+
+_PROBES_A_TENSOR = 61
+
+
+class WeightCache:
+    """A cache for inference on a CPU.
+
+    Fused optimisers and edits through `.data` change a weight without touching its version counter, so the cache
+    also watches a spread of each weight's values.
+    """
+
+    def __init__(self) -> None:
+        self.clear()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return WeightCache, ()
+
+    def clear(self) -> None:
+        self._values: dict[Hashable, Any] = {}
+        self._identity: list[tuple[int, int]] = []
+        self._probes: list[Tensor] = []
+        self._probed = torch.empty(0)
+
+    def follow(self, module: nn.Module) -> None:
+        """Forget everything if `module`'s weights differ from those of the last call."""
+        weights = list(module.parameters())
+        identity = [(weight.data_ptr(), 0 if weight.is_inference() else weight._version) for weight in weights]
+        if identity == self._identity and torch.equal(torch.cat(self._probes), self._probed):
+            return
+        self._values, self._identity = {}, identity
+        self._probes = [weight.detach().flatten()[:: weight.numel() // _PROBES_A_TENSOR + 1] for weight in weights]
+        self._probed = torch.cat(self._probes)
+
+    def get(self, key: Hashable, compute: Callable[[], T]) -> T:
+        if key not in self._values:
+            self._values[key] = compute()
+        return self._values[key]

@@ -1,0 +1,163 @@
+"""Examples to outputs, for pipelines, calibration and test scoring alike: window, sort, collate, forward, restore."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from os import PathLike
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from hf_camib.batching import in_length_order, windows
+from hf_camib.example import Example, each_example
+from hf_camib.messages import InputError, loading
+from hf_camib.model.modeling import CamibForSequenceClassification
+from hf_camib.processes import map_across_processes
+from hf_camib.processing.collation import Encoded
+from hf_camib.processing.processor import CamibProcessor
+from hf_camib.tfcd import TFCD, Calibration, CalibrationReport, TFCDConfig
+
+_WINDOW = 1024
+# Enough tokens to keep the matrix products busy. On a CPU, more only push the activations out of the cache.
+_CPU_TOKENS, _ACCELERATOR_TOKENS = 2048, 16384
+_MAX_ROWS = 256
+
+
+@dataclass
+class Prediction:
+    example: Example  # As the model read it, with text and features in place of any files.
+    encoded: Encoded
+    raw_outputs: NDArray
+    outputs: NDArray  # After debiasing, when that is on.
+    ignored: list[str]
+    transcribed: bool
+    causal_share: NDArray | None  # For each token.
+    counterfactual: Example | None = None
+    word_outputs: NDArray | None = None
+
+
+class Predictor:
+    """With `across_processes`, every process must make the same calls, and `outputs` shares the work between them."""
+
+    def __init__(
+        self, model: CamibForSequenceClassification, processor: CamibProcessor, across_processes: bool = False
+    ) -> None:
+        self.model, self.processor, self.labels = model, processor, model.config.labels
+        self.mask_token: str | None = processor.tokenizer.mask_token
+        self.across_processes = across_processes
+        self._parsed: tuple[dict[str, Any] | None, Calibration | None] = (None, None)
+
+    @classmethod
+    def from_pretrained(cls, source: str | PathLike[str], device: Any = "cpu", **hub_options: Any) -> Self:
+        with loading("checkpoint", source):
+            model = CamibForSequenceClassification.from_pretrained(source, **hub_options)
+            return cls(model.to(device), CamibProcessor.from_pretrained(source, **hub_options))
+
+    @property
+    def calibration(self) -> Calibration | None:
+        stored = self.model.config.tfcd
+        if stored is not self._parsed[0]:
+            self._parsed = (stored, None if stored is None else Calibration.from_dict(stored))
+        return self._parsed[1]
+
+    def tfcd(self, config: TFCDConfig | None = None) -> TFCD:
+        return TFCD(self.outputs, labels=self.labels, mask_token=self.mask_token, config=config)
+
+    def calibrate(
+        self, examples: Iterable[Any], config: TFCDConfig | None = None, outputs: NDArray | None = None
+    ) -> CalibrationReport:
+        """Fit TFCD on labelled examples that the model was not trained on, and store it in the model's config."""
+        tfcd = self.tfcd(config)
+        read = (example for window in windows(each_example(examples), _WINDOW) for example in self._read(window))
+        report = tfcd.calibrate(read, outputs=outputs)
+        assert tfcd.calibration is not None
+        self.model.config.tfcd = tfcd.calibration.to_dict()
+        if self.model.config.record:
+            self.model.config.record["scores"].pop("test_debiased", None)  # Measured with other weights.
+        return report
+
+    def outputs(self, examples: Iterable[Any]) -> NDArray:
+        """The model's own (rows, labels) logits or scores, with no debiasing."""
+
+        def run(rows: Iterable[Any]) -> list[NDArray]:
+            return [prediction.raw_outputs for prediction in self.predict(rows, debias=False)]
+
+        rows = map_across_processes(run, list(each_example(examples))) if self.across_processes else run(examples)
+        return np.array(rows).reshape(-1, self.model.config.num_labels)
+
+    def predict(
+        self, examples: Iterable[Any], debias: bool | None = None, explain: bool = False, batch_size: int | None = None
+    ) -> Iterator[Prediction]:
+        """Predictions in the examples' order, a window at a time. By default they are debiased if TFCD is stored."""
+        if debias and self.calibration is None:
+            raise InputError("This model has no TFCD calibration. Calibrate it on labelled rows, or leave out debias.")
+        window = 1 if batch_size == 1 else _WINDOW
+        for given in windows(each_example(examples), window):
+            yield from self._predict_window(given, debias is not False, explain, batch_size)
+
+    def _read(self, examples: list[Example]) -> list[Example]:
+        return self.processor.to(self.model.device).read_media(examples)
+
+    def _predict_window(
+        self, given: list[Example], debias: bool, explain: bool, batch_size: int | None
+    ) -> list[Prediction]:
+        examples = self._read(given)
+        for example in examples:
+            example.pop("label", None)
+        rows = self.processor.encode(examples)
+        calibration, counterfactuals = self.calibration, []
+        if calibration is not None and (explain or (debias and calibration.needs_word_pass)):
+            counterfactuals = [calibration.counterfactual(example) for example in examples]
+        results = self._run([*rows, *self.processor.encode(counterfactuals)], explain, batch_size)
+        raw, word = np.split(np.array([outputs for outputs, _ in results]), [len(rows)])
+        final = calibration.debias(raw, word) if debias and calibration is not None else raw
+        return [
+            Prediction(
+                example=examples[at],
+                encoded=rows[at],
+                raw_outputs=raw[at],
+                outputs=final[at],
+                ignored=self.processor.ignored(given[at]),
+                transcribed=examples[at].get("text") != given[at].get("text"),
+                causal_share=results[at][1],
+                counterfactual=counterfactuals[at] if counterfactuals else None,
+                word_outputs=word[at] if counterfactuals else None,
+            )
+            for at in range(len(rows))
+        ]
+
+    def _run(self, rows: list[Encoded], explain: bool, batch_size: int | None) -> list[tuple[NDArray, NDArray | None]]:
+        """Each row's outputs and causal shares. Rows that the model cannot tell apart, such as a text with no word
+        to mask and its counterfactual, run once."""
+        keys = [
+            (tuple(row["input_ids"]), tuple(row["token_type_ids"]))
+            if len(row["missing"]) == len(row["streams"])
+            else at
+            for at, row in enumerate(rows)
+        ]
+        distinct = dict(zip(keys, rows, strict=True))
+        was_training = self.model.training
+        if was_training:
+            self.model.eval()
+        try:
+            results = in_length_order(
+                list(distinct.values()),
+                [len(row["input_ids"]) for row in distinct.values()],
+                lambda batch: self._forward(batch, explain),
+                max_rows=_MAX_ROWS if batch_size is None else batch_size,
+                max_tokens=_CPU_TOKENS if self.model.device.type == "cpu" else _ACCELERATOR_TOKENS,
+            )
+        finally:
+            if was_training:
+                self.model.train()
+        by_key = dict(zip(distinct, results, strict=True))
+        return [by_key[key] for key in keys]
+
+    @torch.no_grad()
+    def _forward(self, rows: Sequence[Encoded], explain: bool) -> list[tuple[NDArray, NDArray | None]]:
+        device = self.model.device
+        batch = {name: tensor.to(device) for name, tensor in self.processor.collate(rows).items()}
+        output = self.model(**batch, output_causal_share=explain)
+        shares = output.causal_share.float().cpu().numpy() if explain else [None] * len(rows)
+        return list(zip(output.logits.cpu().double().numpy(), shares, strict=True))

@@ -1,0 +1,45 @@
+"""Shares a list of work between the processes of `accelerate launch`."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
+
+from torch import distributed
+
+from hf_camib.batching import windows
+from hf_camib.messages import InputError
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_WINDOW_A_PROCESS = 1024
+
+
+def map_across_processes(work: Callable[[Sequence[T]], Iterable[R]], items: Sequence[T]) -> list[R]:
+    """Every process calls this with the same items and gets all the results, in order. Each item is worked once."""
+    if not _is_joined():
+        return list(work(items))
+    count, rank = distributed.get_world_size(), distributed.get_rank()
+    share: list[R] | InputError
+    try:
+        share = list(work(items[rank::count]))
+    except InputError as error:
+        share = error  # Passed round, so that no process waits for one that has failed.
+    shares: list = [None] * count
+    distributed.all_gather_object(shares, share)
+    for found in shares:
+        if isinstance(found, InputError):
+            raise found
+    return [shares[index % count][index // count] for index in range(len(items))]
+
+
+def stream_across_processes(work: Callable[[Iterable[T]], Iterable[R]], items: Iterable[T]) -> Iterator[R]:
+    """The same for a stream, a window at a time."""
+    if not _is_joined():
+        yield from work(items)
+        return
+    for window in windows(items, _WINDOW_A_PROCESS * distributed.get_world_size()):
+        yield from map_across_processes(work, window)
+
+
+def _is_joined() -> bool:
+    return distributed.is_available() and distributed.is_initialized()

@@ -1,0 +1,151 @@
+"""The flags of a training run, and how they combine with a data set's recipe."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from transformers import TrainingArguments
+
+from hf_camib.data.arguments import DataArguments
+from hf_camib.example import MODALITIES, STREAMS, TASKS, Labels
+from hf_camib.flags import flag, pick
+from hf_camib.messages import InputError
+from hf_camib.model.configuration import VARIANTS
+from hf_camib.tfcd.arguments import TFCDArguments
+from hf_camib.training.recipes import LORA_LEARNING_RATE, recipe_for
+
+
+@dataclass
+class RowArguments:
+    task: str | None = flag("What the labels mean; it names the pipeline that serves the model.", choices=TASKS)
+    modalities: list[str] | None = flag("What the model reads. By default, what every row has.", choices=MODALITIES)
+    on_missing: Literal["error", "skip", "blank"] = flag("What to do with a row that lacks a named modality.", "error")
+    rows_with: list[str] | None = flag("Keep only rows with these, read or not, to compare fairly.", choices=STREAMS)
+    use_context: bool = flag("Read each row's context with its text.", True)
+    train_fraction: float = flag("Train on this share of the training rows, drawn with --seed.", 1.0)
+    vision_backbone: str | None = flag("The frozen encoder of pictures and video frames.")
+    speech_backbone: str | None = flag("The frozen encoder of sound.")
+    transcriber: str | None = flag("The Whisper model that supplies missing transcripts.")
+
+
+@dataclass
+class ModelArguments:
+    text_backbone: str | None = flag("The pretrained text encoder: a Hub id or a folder.")
+    model_name_or_path: str | None = flag("A CaMIB checkpoint to go on from. Other labels get a new head.")
+    variant: str | None = flag("CaMIB, one of its ablations, or plain fusion.", choices=tuple(VARIANTS))
+    fusion_size: int | None = flag("The width d of the fused representation.")
+    dropout: float | None = flag("Dropout outside the backbone.")
+    modality_dropout: float | None = flag("The chance that training blanks a row's acoustic or visual stream.")
+    lambda1: float | None = flag("The weight of the alignment and uniform losses.")
+    lambda2: float | None = flag("The weight of the intervention loss.")
+    beta: float | None = flag("The weight of each bottleneck's KL term.")
+    num_interventions: int | None = flag("How many other rows lend their shortcut to each row.")
+    balance_classes: bool = flag("Weight each class by the inverse of its share of the training rows.", False)
+    max_length: int | None = flag("The most tokens of a row.")
+    bundle_extractors: bool = flag("Save the media extractors in the checkpoint, for use offline.", False)
+
+
+@dataclass
+class RunArguments:
+    batch_size: int | None = flag("Rows in an optimiser step, over all processes and accumulated batches.")
+    head_learning_rate: float | None = flag("The learning rate outside the backbone.")
+    patience: int | None = flag("Stop after this many evaluations with no new best. 0 never stops.")
+    use_lora: bool = flag("Train LoRA adapters in place of the backbone, and save them merged.", False)
+    lora_rank: int = flag("The adapters' rank.", 8)
+    debias: bool = flag("Calibrate TFCD on the validation rows.", True)
+    settings: str | None = flag("A JSON file of flags, as `hf-camib search` writes. Other flags override it.")
+    overwrite: bool = flag("Replace a finished run, or an unfinished one with other settings.", False)
+    dry_run: bool = flag("Show how the data is understood, and train nothing.", False)
+
+
+FLAG_GROUPS = (DataArguments, RowArguments, ModelArguments, TFCDArguments, RunArguments, TrainingArguments)
+SHAPE_FLAGS = ("text_backbone", "variant", "fusion_size")  # A checkpoint fixes these.
+# These say where a run's files lie and how it is shown, saved and published. They do not change what it learns.
+_NOT_THE_EXPERIMENT = re.compile(
+    r"output_dir|data_dir|settings|overwrite|dry_run|push_to_hub|hub_.*|report_to|run_name|disable_tqdm|log_.*"
+    r"|logging_.*|save_.*|resume_from_checkpoint|dataloader_num_workers|bundle_extractors"
+)
+
+
+class Settings:
+    """A run's flags, laid over the settings file, laid over the data set's recipe."""
+
+    def __init__(self, flags: Mapping[str, Any]) -> None:
+        self.given = _read_settings_file(flags.get("settings")) | dict(flags)
+        if unknown := set(self.given) - {field.name for group in FLAG_GROUPS for field in fields(group)}:
+            raise InputError(f"Unknown setting {min(unknown)!r}. `hf-camib train --help` lists the names.")
+        self.data = pick(DataArguments, self.given)
+        recipe = recipe_for(self.data.dataset, self.data.subset)
+        if self.given.get("use_lora"):
+            # Adapters start at zero and barely move at a full fine-tune's rate.
+            recipe["learning_rate"] = max(recipe["learning_rate"], LORA_LEARNING_RATE)
+        if self.given.get("model_name_or_path"):
+            recipe = {name: value for name, value in recipe.items() if name not in SHAPE_FLAGS}
+        if "per_device_train_batch_size" in self.given:
+            if "batch_size" in self.given:
+                raise InputError("Give --batch_size or --per_device_train_batch_size, not both.")
+            del recipe["batch_size"]
+        self.values = recipe | self.given
+        self.rows, self.model = pick(RowArguments, self.values), pick(ModelArguments, self.values)
+        self.run, self.tfcd = pick(RunArguments, self.values), pick(TFCDArguments, self.values).config()
+        if "lora_rank" in self.given and not self.run.use_lora:
+            raise InputError("--lora_rank does nothing without --use_lora.")
+
+    @property
+    def experiment(self) -> dict[str, Any]:
+        """The settings that decide the result."""
+        kept = {name: value for name, value in self.values.items() if not _NOT_THE_EXPERIMENT.fullmatch(name)}
+        return json.loads(json.dumps({"seed": TrainingArguments.seed} | kept, sort_keys=True, default=str))
+
+    @property
+    def output_dir(self) -> Path:
+        digest = hashlib.sha256(json.dumps([self.experiment, self.data.data_dir]).encode()).hexdigest()[:6]
+        default = Path("outputs", f"{Path(self.data.dataset).stem}-{self.model.variant or 'camib'}-{digest}")
+        return Path(self.values.get("output_dir") or default)
+
+    def training_arguments(self, labels: Labels, checkpoint_dir: Path) -> TrainingArguments:
+        evaluation = self.values.get("eval_strategy", "epoch")
+        defaults: dict[str, Any] = {
+            "use_cpu": not torch.accelerator.is_available(),  # Without it, CPU processes never join up.
+            "eval_strategy": evaluation,
+            "save_strategy": "epoch" if evaluation == "no" else evaluation,
+            "save_steps": self.values.get("eval_steps", TrainingArguments.save_steps),
+            "save_total_limit": 1,
+            "load_best_model_at_end": evaluation != "no",
+            "metric_for_best_model": None if evaluation == "no" else "mae" if labels.is_regression else "f1_macro",
+            "per_device_eval_batch_size": 64,
+            "logging_steps": 100,
+            "ddp_find_unused_parameters": False,
+        }
+        if torch.cuda.is_available() and not self.values.keys() & {"bf16", "fp16"} and not self.values.get("use_cpu"):
+            defaults["bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"] = True
+        if self.run.batch_size is not None:
+            shares = int(os.environ.get("WORLD_SIZE", "1")) * self.values.get("gradient_accumulation_steps", 1)
+            if self.run.batch_size < 1 or self.run.batch_size % shares:
+                raise InputError(
+                    f"--batch_size {self.run.batch_size} must be a positive multiple of {shares}, the number of "
+                    "processes times the accumulation steps."
+                )
+            defaults["per_device_train_batch_size"] = self.run.batch_size // shares
+        try:
+            # The run publishes once it has scored the model, so the trainer must not.
+            return pick(
+                TrainingArguments, defaults | self.values | {"output_dir": str(checkpoint_dir), "push_to_hub": False}
+            )
+        except ValueError as error:
+            raise InputError(str(error)) from error
+
+
+def _read_settings_file(path: str | None) -> dict[str, Any]:
+    if path is None:
+        return {}
+    try:
+        return dict(json.loads(Path(path).read_bytes()))
+    except (TypeError, ValueError) as error:
+        raise InputError(f'{path} must hold one JSON object of flags, such as {{"lambda1": 0.5}}. {error}') from error

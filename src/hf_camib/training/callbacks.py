@@ -1,0 +1,28 @@
+"""Early stopping that survives a resume, and a progress bar that keeps its log lines short."""
+
+from typing import Any
+
+from transformers import ProgressCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+
+class EarlyStopping(TrainerCallback):
+    """Stops after `patience` evaluations with no new best. It reads the log, so a resume needs no state of its own."""
+
+    def __init__(self, patience: int) -> None:
+        self.patience = patience
+
+    def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        key = f"eval_{str(args.metric_for_best_model).removeprefix('eval_')}"
+        values = [entry[key] for entry in state.log_history if key in entry]
+        if values and len(values) - values.index((max if args.greater_is_better else min)(values)) > self.patience:
+            control.should_training_stop = True
+            control.should_save = False  # A resume from this point would train on past the stop.
+
+
+class Progress(ProgressCallback):
+    def on_log(self, args: Any, state: TrainerState, control: Any, logs: Any = None, **kwargs: Any) -> None:
+        timings = ("_runtime", "_per_second", "_time", "_flos")
+        shown = {name: value for name, value in logs.items() if not name.endswith(timings)}
+        if state.is_world_process_zero and self.training_bar is not None:
+            line = "  ".join(f"{name} {value:.4g}" for name, value in ({"epoch": state.epoch} | shown).items())
+            self.training_bar.write(line, file=self.training_bar.fp)

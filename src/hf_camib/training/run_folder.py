@@ -1,0 +1,62 @@
+"""A run's output folder: never overwritten unasked, and resumed only by the run that began it."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+from hf_camib.messages import InputError
+
+RESULTS_FILE = "results.json"
+PREDICTIONS_FILE = "predictions.csv"
+SPLIT_FILE = "split.csv"
+_WRITTEN = (RESULTS_FILE, PREDICTIONS_FILE, SPLIT_FILE, "README.md", "config.json", "model.safetensors")
+
+
+class RunFolder:
+    def __init__(self, path: Path, overwrite: bool) -> None:
+        self.path, self._overwrite = path, overwrite
+        self.checkpoints = path / "checkpoints"
+        self._identity_file = self.checkpoints / "run.json"
+
+    def refuse_if_taken(self) -> None:
+        if self._overwrite:
+            return
+        if (self.path / RESULTS_FILE).exists():
+            raise InputError(f"{self.path} holds a finished run. Choose another --output_dir, or pass --overwrite.")
+        taken = [name for name in (*_WRITTEN, self.checkpoints.name) if (self.path / name).exists()]
+        if taken and not self._identity_file.exists():
+            raise InputError(f"{self.path} already has a {taken[0]}. Choose another --output_dir, or pass --overwrite.")
+
+    def continues(self, identity: dict[str, Any]) -> bool:
+        """Whether this same run has begun here. Another unfinished run is an error, unless it is to be replaced."""
+        if not self._identity_file.exists():
+            return False
+        began = json.loads(self._identity_file.read_bytes())
+        changes = [
+            f"{name} was {began.get(name)} and is now {identity.get(name)}"
+            for name in sorted(began.keys() | identity.keys())
+            if began.get(name) != identity.get(name)
+        ]
+        if changes and not self._overwrite:
+            raise InputError(
+                f"{self.path} holds an unfinished run that differs from this one: {'; '.join(changes)}. "
+                "Repeat its command to resume it, or pass --overwrite to start again."
+            )
+        return not changes
+
+    def begin(self, identity: dict[str, Any]) -> None:
+        self.clear_checkpoints()
+        fresh = self.path / ".checkpoints"
+        fresh.mkdir(parents=True, exist_ok=True)
+        (fresh / self._identity_file.name).write_text(json.dumps(identity, indent=2))
+        fresh.rename(self.checkpoints)
+
+    def clear_checkpoints(self) -> None:
+        """Renamed first, so that a kill cannot leave a part of them to be resumed from."""
+        discarded = self.path / ".saving-discarded"
+        shutil.rmtree(discarded, ignore_errors=True)
+        if self.checkpoints.exists():
+            self.checkpoints.rename(discarded)
+        for leftover in self.path.glob(".saving-*"):
+            shutil.rmtree(leftover)

@@ -1,0 +1,223 @@
+"""A `Trainer` for CaMIB: it takes examples, logs each loss term, and skips the work that cannot change the result."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+from transformers import EvalPrediction, ProgressCallback, Trainer, TrainingArguments
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, EvalLoopOutput, TrainOutput
+
+from hf_camib import hub
+from hf_camib.batching import windows
+from hf_camib.example import Labels, blaming, each_example
+from hf_camib.messages import InputError
+from hf_camib.metrics import score
+from hf_camib.model.modeling import CamibForSequenceClassification
+from hf_camib.processing.collation import Encoded
+from hf_camib.processing.processor import CamibProcessor
+from hf_camib.training import checkpoints
+from hf_camib.training.callbacks import Progress
+from hf_camib.training.lora import training_adapters
+from hf_camib.training.loss_log import LossLog
+from hf_camib.training.touched_rows import training_touched_rows
+
+_ENCODING_WINDOW = 1024
+
+
+class EncodedRows(list[Encoded]):
+    """Rows that have been through the processor already."""
+
+
+class CamibTrainer(Trainer):
+    """Takes the stock `Trainer`'s arguments. Data sets hold examples, and `processing_class` is the processor.
+
+    Args:
+        head_learning_rate: The rate for everything outside the backbone. By default, `args.learning_rate`.
+        lora_rank: Train LoRA adapters of this rank in place of the backbone, and merge them when training ends.
+    """
+
+    model: CamibForSequenceClassification
+    processing_class: CamibProcessor
+
+    def __init__(
+        self,
+        model: CamibForSequenceClassification,
+        args: TrainingArguments | None = None,
+        *,
+        processing_class: CamibProcessor,
+        train_dataset: Iterable[Mapping[str, Any]] | None = None,
+        eval_dataset: Iterable[Mapping[str, Any]] | None = None,
+        head_learning_rate: float | None = None,
+        lora_rank: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if processing_class.stream_shapes != model.config.streams:
+            raise InputError(
+                f"The processor gives streams {processing_class.stream_shapes}, but the model reads "
+                f"{model.config.streams}. Build the model with streams=processor.stream_shapes."
+            )
+        args = args or TrainingArguments()
+        _make_safe(args)
+        kwargs.setdefault("data_collator", processing_class.collate)
+        kwargs.setdefault("compute_metrics", partial(_metrics, labels=model.config.labels))
+        self.model, self.processing_class = model, processing_class.to(args.device)
+        encoded = {"train_dataset": self._encode(train_dataset), "eval_dataset": self._encode(eval_dataset)}
+        super().__init__(model, args, processing_class=processing_class, **encoded, **kwargs)
+        self.head_learning_rate, self.lora_rank = head_learning_rate, lora_rank
+        self._has_own_optimizer = self.optimizer is None
+        self._weights_outside_embeddings = model.num_parameters(exclude_embeddings=True)
+        self._training_log, self._evaluation_log = LossLog(), LossLog()
+        if self.pop_callback(ProgressCallback) is not None:
+            self.add_callback(Progress())
+
+    def _encode(self, dataset: Any) -> Any:
+        if dataset is None or isinstance(dataset, EncodedRows | str):
+            return dataset
+        if isinstance(dataset, dict):
+            return {name: self._encode(part) for name, part in dataset.items()}
+        rows = EncodedRows()
+        for examples in windows(each_example(dataset), _ENCODING_WINDOW):
+            for example in examples:
+                if "label" in example:
+                    with blaming(example):
+                        example["label"] = self.model.config.labels.encode(example["label"])
+            rows += self.processing_class.encode(examples, cache=True)
+        return rows
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader:
+        return super().get_eval_dataloader(self._encode(eval_dataset))
+
+    def get_test_dataloader(self, test_dataset: Any) -> DataLoader:
+        return super().get_test_dataloader(self._encode(test_dataset))
+
+    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
+        """With `resume_from_checkpoint=True`, go on from the last whole checkpoint, if there is one."""
+        if not self.train_dataset or not all("label" in row for row in self.train_dataset):
+            raise InputError("Training needs a train_dataset in which every example has a 'label'.")
+        if resume_from_checkpoint is True:
+            found = checkpoints.last_whole(Path(self.args.output_dir))
+            resume_from_checkpoint = None if found is None else str(found)
+        self._training_log = LossLog()
+        with ExitStack() as stack:
+            if self.lora_rank is not None:
+                stack.enter_context(training_adapters(self.model.text_model, self.lora_rank))
+            if self._has_own_optimizer:  # A caller's optimiser already holds the whole table.
+                self.optimizer = None
+                token_ids = (token for row in self.train_dataset for token in row["input_ids"])
+                stack.enter_context(training_touched_rows(self.model, token_ids))
+            self.model_wrapped = self.model
+            return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
+        if self.optimizer is None:
+            model = model or self.model
+            table = set(self.model.get_input_embeddings().parameters())
+            backbone = set(self.model.text_model.parameters())
+            decaying = set(self.get_decay_parameter_names(model))
+            groups: dict[tuple[float, float], list[nn.Parameter]] = {}
+            for name, weight in model.named_parameters():
+                if weight.requires_grad:
+                    rate = (None if weight in backbone else self.head_learning_rate) or self.args.learning_rate
+                    decay = self.args.weight_decay if name in decaying and weight not in table else 0.0
+                    groups.setdefault((rate, decay), []).append(weight)
+            kind, settings = self.optimizer_cls_and_kwargs or self.get_optimizer_cls_and_kwargs(self.args, model)
+            self.optimizer = kind(
+                [{"params": weights, "lr": rate, "weight_decay": decay} for (rate, decay), weights in groups.items()],
+                **settings,
+            )
+        return self.optimizer
+
+    def compute_loss(self, model: nn.Module, inputs: Any, return_outputs: bool = False, **kwargs: Any) -> Any:
+        outputs = model(**inputs)
+        if self.model.training:
+            self._training_log.add(outputs.loss_terms)
+        else:
+            self._evaluation_log.add(self.accelerator.gather_for_metrics(outputs.loss_terms))
+        return (outputs.loss, outputs) if return_outputs else outputs.loss
+
+    def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> EvalLoopOutput:
+        self._training_log.check(self.accelerator.gather)
+        self._evaluation_log = LossLog()
+        output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
+        for name, value in self._evaluation_log.flush().items():
+            output.metrics[f"{metric_key_prefix}_loss" + ("" if name == "total" else f"_{name}")] = value
+        return output
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs or "train_loss" in logs:
+            self._training_log.check(self.accelerator.gather)
+            terms = self._training_log.flush(self.accelerator.gather)
+            logs |= {f"loss_{name}": value for name, value in terms.items() if name != "total"}
+        super().log(logs, start_time)
+
+    def floating_point_ops(self, inputs: dict[str, Tensor]) -> int:
+        return 6 * len(inputs.get("token_index", ())) * self._weights_outside_embeddings
+
+    def _save(self, output_dir: str | None = None, state_dict: dict[str, Tensor] | None = None) -> None:
+        """Unlike the stock method, writes no pickle of the arguments, which would hold the Hub token."""
+        if self.args.should_save:
+            self.model.save_pretrained(output_dir or self.args.output_dir, state_dict=state_dict)
+            self.processing_class.save_pretrained(output_dir or self.args.output_dir)
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        self._training_log.check(self.accelerator.gather)
+        folder = Path(self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
+        checkpoints.unmark(folder)
+        # The stock method removes older checkpoints before every process has finished writing this one.
+        keep_last, self.args.save_total_limit = self.args.save_total_limit, None
+        try:
+            super()._save_checkpoint(model, trial)
+        finally:
+            self.args.save_total_limit = keep_last
+        self.accelerator.wait_for_everyone()
+        if self.args.should_save:
+            checkpoints.mark_whole(folder, keep_last, self.state.best_model_checkpoint)
+        self.accelerator.wait_for_everyone()
+
+    def init_hf_repo(self, token: str | None = None, private: bool | None = None) -> None:
+        """Check the token before training. Nothing reaches the Hub until `push_to_hub`."""
+        self.push_in_progress = None
+        hub.check_can_publish(repo_id_of(self.args), token or self.args.hub_token)
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        """Training checkpoints hold optimiser state, and stay local."""
+
+    def push_to_hub(  # type: ignore[override]
+        self, commit_message: str | None = None, token: str | None = None, revision: str | None = None
+    ) -> str | None:
+        """Publish the model, processor and card to `args.hub_model_id`, in one commit. Returns its address."""
+        if not self.is_world_process_zero():
+            return None
+        return hub.publish(
+            self.model,
+            self.processing_class,
+            repo_id_of(self.args),
+            private=self.args.hub_private_repo,
+            token=token or self.args.hub_token,
+            revision=revision or self.args.hub_revision,
+            commit_message=commit_message,
+        )
+
+
+def repo_id_of(args: TrainingArguments) -> str:
+    return args.hub_model_id or Path(args.output_dir).resolve().name
+
+
+def _make_safe(args: TrainingArguments) -> None:
+    """Change the stock settings that would give a wrong result here, or make the host wait at each step."""
+    args.remove_unused_columns = False
+    args.logging_nan_inf_filter = False
+    args.dataloader_pin_memory = args.dataloader_pin_memory and args.device.type == "cuda"
+    if args.n_gpu > 1:
+        args._n_gpu = 1  # DataParallel would split the token index. Launch one process for each GPU.
+    if str(args.metric_for_best_model).removeprefix("eval_").startswith(("mae", "ece", "loss")):
+        args.greater_is_better = False
+
+
+def _metrics(prediction: EvalPrediction, labels: Labels) -> dict[str, float]:
+    return score(prediction.predictions, prediction.label_ids, labels)

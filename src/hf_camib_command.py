@@ -1,0 +1,27 @@
+"""The `hf-camib` command. It stands outside the package so that `--help` need not wait for PyTorch to import."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+COMMANDS = {
+    "train": "Train, test and save a model",
+    "predict": "Add a model's predictions to the rows of a file",
+    "evaluate": "Score a model on labelled rows",
+    "calibrate": "Fit TFCD for a trained model",
+    "push": "Publish a checkpoint to the Hugging Face Hub",
+    "split": "Make an out-of-distribution split of a data set",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser("hf-camib", description="Sentiment, humour and sarcasm with CaMIB and TFCD.")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    command = parser.parse_args(argv[:1]).command
+
+    from hf_camib import cli
+
+    cli.run(command, argv[1:], COMMANDS[command])

@@ -1,0 +1,122 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from hf_camib.model.functional import attention, dropout
+from hf_camib.model.packing import Packing
+from hf_camib.model.text_encoder import encode_packed
+from hf_camib.model.weight_cache import WeightCache
+from tests import tiny
+
+BACKBONES = {
+    "deberta shared keys": ("deberta-v2", {}),
+    "deberta own keys": ("deberta-v2", {"share_att_key": False}),
+    "deberta past the log buckets": ("deberta-v2", {"position_buckets": 8}),
+    "deberta own keys past the log buckets": ("deberta-v2", {"position_buckets": 8, "share_att_key": False}),
+    "deberta past the farthest position": ("deberta-v2", {"position_buckets": -1, "max_relative_positions": 6}),
+    "deberta one term": ("deberta-v2", {"pos_att_type": ["p2c"]}),
+    "deberta convolution": ("deberta-v2", {"conv_kernel_size": 3, "position_biased_input": True}),
+    "deberta absolute": ("deberta-v2", {"relative_attention": False, "pos_att_type": None}),
+    "bert": ("bert", {}),
+    "roberta": ("roberta", {"pad_token_id": 0}),
+    "xlm-roberta": ("xlm-roberta", {"pad_token_id": 0}),
+}
+LENGTHS = {"ragged": [5, 1, 9, 3], "full": [7, 7], "one long row": [3, 100, 4, 40, 2, 38, 5], "one token": [1]}
+
+
+def backbone_of(name):
+    model_type, settings = BACKBONES[name]
+    return tiny.model_and_processor(tiny.examples(2), tiny.text_config(model_type, **settings))[0].text_model
+
+
+def batch_of(lengths):
+    mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).long()
+    return torch.randint(1, len(tiny.VOCABULARY), mask.shape) * mask, mask
+
+
+@pytest.mark.parametrize("lengths", LENGTHS)
+@pytest.mark.parametrize("name", BACKBONES)
+def test_outputs_and_gradients_equal_the_stock_model(name, lengths):
+    packed = backbone_of(name).train()
+    stock = copy.deepcopy(packed)
+    ids, mask = batch_of(LENGTHS[lengths])
+    types = torch.randint(0, 2, ids.shape) if name == "bert" else None
+    expected = stock(input_ids=ids, attention_mask=mask, token_type_ids=types).last_hidden_state[mask.bool()]
+    found = encode_packed(packed, ids, types, Packing(mask), WeightCache())
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+
+    direction = torch.randn_like(expected) / len(expected) ** 0.5
+    expected.backward(direction)
+    found.backward(direction)
+    for (weight_name, ours), theirs in zip(packed.named_parameters(), stock.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-4, rtol=0, msg=weight_name)
+
+    with torch.no_grad():
+        cached = encode_packed(packed.eval(), ids, types, Packing(mask), WeightCache())
+    torch.testing.assert_close(cached, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["deberta shared keys", "bert"])
+def test_left_padding_equals_the_stock_model(name):
+    backbone = backbone_of(name)
+    ids, mask = (tensor.flip(1) for tensor in batch_of([6, 2, 4]))
+    expected = backbone(input_ids=ids, attention_mask=mask).last_hidden_state[mask.bool()]
+    torch.testing.assert_close(encode_packed(backbone, ids, None, Packing(mask), WeightCache()), expected)
+
+
+def fused_step(model, batch):
+    model(**batch).loss.backward()
+    torch.optim.AdamW(model.parameters(), lr=0.05, fused=True).step()
+
+
+def load_other_weights(model, batch):
+    model.load_state_dict(tiny.model_and_processor(tiny.examples(6), seed=1)[0].state_dict())
+
+
+def edit_through_data(model, batch):
+    model.text_model.encoder.layer[0].attention.self.key_proj.weight.data.mul_(-2)
+
+
+@pytest.mark.parametrize("change", [fused_step, load_other_weights, edit_through_data])
+def test_cached_projections_follow_a_change_of_weights(change):
+    rows = tiny.examples(6)
+    model, processor = tiny.model_and_processor(rows)
+    batch = processor(rows)
+    with torch.no_grad():
+        before = model(**batch).logits
+    change(model, batch)
+    with torch.no_grad():
+        after = model(**batch).logits
+        model.packs_text = False
+        torch.testing.assert_close(after, model(**batch).logits, atol=1e-4, rtol=0)
+    assert (after - before).abs().max() > 1e-2
+
+
+def test_cached_projections_follow_a_change_of_dtype():
+    rows = tiny.examples(6)
+    model, processor = tiny.model_and_processor(rows)
+    with torch.no_grad():
+        single = model(**processor(rows)).logits
+        torch.testing.assert_close(model.double()(**processor(rows)).logits, single, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("rate", [0.1, 0.5, 0.9])
+def test_dropout_drops_its_share_independently_and_keeps_the_mean(rate):
+    torch.manual_seed(0)
+    dropped = dropout(torch.ones(1001, 203), nn.Dropout(rate))
+    assert dropped.unique().tolist() == pytest.approx([0, 1 / (1 - rate)], rel=1e-3)
+    for place in range(4):  # Each 64-bit draw serves four values.
+        assert (dropped.flatten()[place::4] == 0).float().mean() == pytest.approx(rate, abs=0.01)
+    assert torch.corrcoef(torch.stack([dropped.flatten()[1:], dropped.flatten()[:-1]]))[0, 1].abs() < 0.01
+
+
+def test_attention_with_dropout_averages_to_attention_without():
+    torch.manual_seed(0)
+    query, key, value = (tensor.expand(20000, 1, 3, 4) for tensor in torch.randn(3, 1, 1, 3, 4))
+    bias = torch.randn(1, 1, 3, 3)
+    expected = (query[0] @ key[0].mT * 0.4 + bias[0]).softmax(-1) @ value[0]
+    found = attention(query, key, value, bias, 0.4, nn.Dropout(0.2))
+    torch.testing.assert_close(found.mean(0), expected, atol=0.03, rtol=0)
+    assert found.std(0).min() > 0
