@@ -204,7 +204,7 @@ def _decode(container: Any, track: Any, start: float) -> Iterator[tuple[float, A
     for attempt, run_up in enumerate((1.0, 15.0, math.inf)):
         if attempt or start > run_up:
             _seek(container, track, max(start - run_up, 0))
-        timed = _timed(container, track)
+        timed = _timed(container, track, start)
         first = next(timed, None)
         if start <= run_up or (first is not None and first[0] <= start):
             break
@@ -213,7 +213,7 @@ def _decode(container: Any, track: Any, start: float) -> Iterator[tuple[float, A
         yield from timed
 
 
-def _timed(container: Any, track: Any) -> Iterator[tuple[float, Any]]:
+def _timed(container: Any, track: Any, start: float) -> Iterator[tuple[float, Any]]:
     import av
 
     time, origin = 0.0, _origin(container)
@@ -221,9 +221,10 @@ def _timed(container: Any, track: Any) -> Iterator[tuple[float, Any]]:
         try:
             frames = packet.decode()
         except av.InvalidDataError:
-            if index:
+            # A seek may land inside a frame, which spoils the first packets of the run-up.
+            if index and packet.pts is not None and packet.pts * packet.time_base - origin >= start:
                 raise
-            continue  # A seek may land inside a frame.
+            continue
         for frame in frames:
             time = time if frame.time is None else frame.time - origin
             yield time, frame
