@@ -1,7 +1,9 @@
 """The `datasets` builder behind every reader: examples in, cached and memory-mapped splits out."""
 
+import ctypes
 import hashlib
 import json
+import platform
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -63,6 +65,8 @@ def build_splits(
     """
     builder = ExampleBuilder(name, read, labels, cache_key=_cache_key(files, {**options, "labels": labels}))
     builder.download_and_prepare()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)  # It otherwise keeps all the memory that an unpickled file took.
     splits = builder.as_dataset()
     record = json.loads((Path(builder.cache_dir) / ExampleBuilder.RECORD).read_text())
     logger.info("\n  ".join([f"{name}: {describe(splits)}", *record["tally"]]))
@@ -147,6 +151,8 @@ def _batches(rows: Iterable[tuple[str, dict[str, Any]]]) -> Iterator[tuple[str, 
     for split, row in rows:
         pending[split].append(row)
         sizes[split] += sum(row[key].nbytes for key in STREAMS if key in row)
+        if isinstance(row.get("image"), dict):
+            sizes[split] += len(row["image"]["bytes"] or b"")
         if len(pending[split]) >= BATCH_ROWS or sizes[split] >= BATCH_BYTES:
             del sizes[split]
             yield split, pending.pop(split)

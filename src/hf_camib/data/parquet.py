@@ -98,7 +98,7 @@ def _existing(place: str) -> Path:
 
 
 def _embedded(cell: Any) -> dict[str, Any] | None:
-    picture = {"bytes": None, "path": cell} if isinstance(cell, str) else cell
+    picture: Any = {"bytes": None, "path": cell} if isinstance(cell, str) else cell
     if picture is None or not _is_local(picture["path"]):
         return picture
     return {"bytes": picture["bytes"] or _existing(picture["path"]).read_bytes(), "path": Path(picture["path"]).name}

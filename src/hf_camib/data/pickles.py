@@ -25,8 +25,8 @@ def load_pickle(path: Path) -> Any:
         ) from error
     except Exception as error:  # A damaged pickle can raise almost anything.
         raise InputError(
-            f"{path} is cut off or is not a pickle ({type(error).__name__}: {error}). Download it again; a very "
-            "small file is often a web page or a Git LFS pointer."
+            f"{path} is cut off or is not a pickle ({type(error).__name__}: {error}). Delete it and download it "
+            "again; a very small file is often a web page or a Git LFS pointer."
         ) from error
 
 
@@ -47,7 +47,7 @@ class _Dtype:
         dtype = np.dtype(str(self.code))
         if dtype.kind not in "biufSUO":
             raise _Refused(f"an array of {dtype}")
-        return dtype if self.order == "|" else dtype.newbyteorder(self.order)  # type: ignore[call-overload]
+        return dtype if self.order == "|" else dtype.newbyteorder(self.order)  # type: ignore[arg-type]
 
 
 class _Array(np.ndarray):

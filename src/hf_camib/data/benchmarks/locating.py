@@ -1,5 +1,6 @@
 """From a benchmark's name and a path, or none, to the one copy that will be read."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -59,6 +60,7 @@ def _search(
     """Every copy down to `depth`, ranked by layout and then by nearness."""
     sibling = BENCHMARKS[request.name].sibling
     folders = [root, *(folder for level in range(1, depth + 1) for folder in sorted(root.glob("*/" * level)))]
+    folders = [folder for folder in folders if os.access(folder, os.R_OK | os.X_OK)]
     found = []
     for rank, find in enumerate(finders):
         for source in (source for folder in folders for source in find(folder, request)):

@@ -4,6 +4,7 @@ import ast
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from hf_camib.data.benchmarks.cells import as_score, as_text, reading, segment
 from hf_camib.data.benchmarks.mmsa import read_label_table
 from hf_camib.data.benchmarks.source import SPLIT_NAMES, Request, Rows, Source, present
 from hf_camib.data.builder import Tally
-from hf_camib.example import STREAMS, Example
+from hf_camib.example import STREAMS
 from hf_camib.messages import InputError
 
 ROLES = {"labels": "label", "words": "words", "acoustic": "covarep", "visual": "facet"}
@@ -27,11 +28,13 @@ SHIFTED_WORDS = "CMU_MOSI_ModifiedTimestampedWords"
 
 
 def find(folder: Path, request: Request) -> Iterator[Source]:
-    paths = sorted(folder.glob("*.csd"), reverse=True)
-    roles = {role: path for role, mark in ROLES.items() for path in paths if mark in path.stem.lower()}
-    if roles:
+    """One source for each choice of files, since a folder may hold two versions of a stream."""
+    paths = sorted(folder.glob("*.csd"), key=lambda path: (path.stem == SHIFTED_WORDS, path.name))
+    choices = {role: named for role, mark in ROLES.items() if (named := [p for p in paths if mark in p.stem.lower()])}
+    if choices:
         folds = [*sorted(folder.glob("*_std_folds.py")), *present(folder, "label.csv")][:1]
-        yield Source([*roles.values(), *folds], partial(_read, roles, folds, request))
+        for chosen in product(*choices.values()):
+            yield Source([*chosen, *folds], partial(_read, dict(zip(choices, chosen, strict=True)), folds, request))
 
 
 def _read(paths: Mapping[str, Path], folds: Sequence[Path], request: Request, tally: Tally) -> Rows:
@@ -49,30 +52,28 @@ def _read(paths: Mapping[str, Path], folds: Sequence[Path], request: Request, ta
                 (root,) = stack.enter_context(h5py.File(path)).values()
                 videos[role] = root["data"]
         shift = int(videos["words"].parent.name == f"/{SHIFTED_WORDS}")
-        splits = _video_splits(sorted(videos["labels"]), folds, request, tally)
-        for video in tqdm(videos["labels"], desc="Aligning to words", unit="video", leave=False):
-            with reading(paths["labels"], "the SDK", video):
-                scores, spans = _timed(videos["labels"][video])
-                scores = [as_score(row) for row in scores]
-            if video not in splits or video not in videos["words"]:
-                tally.dropped("the video has no words" if video in splits else "the video is in no split", len(scores))
+        splits = _video_splits(sorted({key.partition("[")[0] for key in videos["labels"]}), folds, request, tally)
+        for key in tqdm(videos["labels"], desc="Aligning to words", leave=False):
+            video, _, first = key.rstrip("]").partition("[")  # Files that the SDK has aligned hold a segment a key.
+            with reading(paths["labels"], "the SDK", key):
+                scores, spans = _timed(videos["labels"][key])
+                segments = list(enumerate(zip(map(as_score, scores), spans.tolist(), strict=True), int(first or 0)))
+            if video not in splits or key not in videos["words"]:
+                tally.dropped("no words" if video in splits else "the video is in no split", len(segments))
                 continue
-            with reading(paths["words"], "the SDK", video):
-                words, times = _words(videos["words"][video], shift)
+            with reading(paths["words"], "the SDK", key):
+                words, times = _words(videos["words"][key], shift)
             streams = {}
-            for key in STREAMS:
-                if key in videos:
-                    with reading(paths[key], "the SDK", video):
-                        streams[key] = _per_word(videos[key], video, times)
-            tally.repaired("the words file is one word out of step with its times", shift * len(scores))
-            for index, (score, (start, end)) in enumerate(zip(scores, spans.tolist(), strict=True)):
+            for name in filter(videos.__contains__, STREAMS):
+                with reading(paths[name], "the SDK", key):
+                    streams[name] = _per_word(videos[name], key, times)
+            tally.repaired("the words file is one word out of step with its times", shift * len(segments))
+            for index, (score, (start, end)) in segments:
                 inside = _words_within(times, start, end)
-                example: Example = {**segment(video, index), "label": score, "start": start, "end": end}
-                example.update({"words": words[inside].tolist(), "text": " ".join(words[inside])})
-                example["word_times"] = times[inside]
-                for key, rows in streams.items():
-                    example.update({key: rows[inside], "feature_source": "sdk"})  # type: ignore[misc]
-                yield splits[video], example
+                example: Any = {**segment(video, index), "label": score, "start": start, "end": end}
+                example |= {"words": words[inside].tolist(), "text": " ".join(words[inside])}
+                example |= {"word_times": times[inside], "feature_source": "sdk" if streams else None}
+                yield splits[video], example | {name: rows[inside] for name, rows in streams.items()}
 
 
 def _timed(video: Any) -> tuple[Any, np.ndarray]:
