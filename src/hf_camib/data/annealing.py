@@ -22,7 +22,7 @@ MIN_ROWS_PER_WORD = 5
 PRIOR_ROWS = 5  # A word's mean label is shrunk as if it had this many more average rows, so rare words gain little.
 MAX_STEPS = 250_000
 COOLING = 0.02  # The last temperature over the first.
-PENALTY = 4.0  # The cost, in first temperatures, of straying from the balance by one more tolerance.
+PENALTY_STEP = 1.01  # Imbalance costs this much more after each unbalanced step, and less after each balanced one.
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def shift_corpus(
     blocks = find_blocks(len(pool), groups, texts)
     balance = _Balance(labels, centred if corpus.labels.is_regression else None, drawn == "test", test_fraction)
     if steps is None:
-        steps = min(MAX_STEPS, 200 * len(blocks), 20_000 + 15 * len(blocks))
+        steps = min(MAX_STEPS, 600 * len(blocks), 60_000 + 15 * len(blocks))
     rest = np.flatnonzero(~_anneal(statistics, balance, blocks, drawn == "test", steps, seed))
 
     parts = np.full(len(pool), "test", dtype=object)
@@ -184,8 +184,10 @@ def _anneal(
         undo(*before)
         trials.append(abs(gain))
     heat = float(np.mean(trials)) or 1e-9
+    penalty = 1.0
     offset, excess, shift, best_shift, best = balance.start, 0.0, 0.0, 0.0, in_test.copy()
     for step in tqdm(range(steps), desc="Annealing", leave=False, disable=None):
+        penalty = min(penalty * PENALTY_STEP, 1e6) if excess else max(penalty / PENALTY_STEP, 0.1)
         kind, pick, other_pick, chance = rng.random(4).tolist()
         leaving = (0,) if kind < 0.2 else (1,) if kind < 0.4 else (0, 1)  # The sides that give up a block.
         if leaving != (0, 1) and len(sides[leaving[0]]) <= 2 - leaving[0]:  # No part may run empty.
@@ -195,8 +197,7 @@ def _anneal(
         new_offset = sum((sign * block_terms[block] for block, sign in moves), offset)
         new_excess = sum(max(abs(value) - 1, 0) for value in new_offset.tolist())
         gains, befores = zip(*(move(block, sign) for block, sign in moves), strict=True)
-        worth = sum(gains) / heat - PENALTY * (new_excess - excess)
-        if worth < COOLING ** (step / steps) * math.log(1 - chance):
+        if sum(gains) / heat - penalty * (new_excess - excess) < COOLING ** (step / steps) * math.log(1 - chance):
             for before in reversed(befores):
                 undo(*before)
             continue

@@ -47,12 +47,12 @@ def find_blocks(count: int, groups: Sequence[str | None] | None, texts: Sequence
             row = parents[row]
         return row
 
-    for keys in (groups, None if texts is None else map(_plain_text, texts)):
+    for keys in (groups, texts):
         if keys is None:
             continue
         first_rows: dict[str, int] = {}
-        for row, key in zip(range(count), keys, strict=True):
-            if key not in (None, ""):
+        for row, key in zip(range(count), map(_plain_text, keys), strict=True):
+            if key:
                 parents[root(row)] = root(first_rows.setdefault(key, row))
     blocks: dict[int, list[int]] = {}
     for row in range(count):
@@ -70,7 +70,7 @@ def stratify(labels: Sequence[float]) -> list[int]:
 
 
 def _plain_text(text: str | None) -> str:
-    return " ".join(unicodedata.normalize("NFKC", text or "").casefold().split())
+    return " ".join(unicodedata.normalize("NFKC", "" if text is None else str(text)).casefold().split())
 
 
 def _draw(blocks: list[list[int]], strata: list[int], fractions: Mapping[str, float]) -> list[str]:

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, cast
@@ -25,7 +26,7 @@ def is_empty(cell: Any) -> bool:
 
 def as_number(cell: Any) -> float | None:
     """The finite number that a cell spells, if any. A comma is a decimal mark, never a thousands separator."""
-    text = str(cell).strip().replace("\N{MINUS SIGN}", "-")
+    text = unicodedata.normalize("NFKC", str(cell)).strip().replace("\N{MINUS SIGN}", "-")
     if not NUMBER.fullmatch(text):
         return None
     number = float(text.replace(",", "."))
@@ -56,7 +57,7 @@ def to_example(cells: Mapping[str, Any], columns: Mapping[str, str], folder: Pat
 def _text(cell: Any) -> str:
     if isinstance(cell, list | dict | bytes):
         raise ValueError("must be one piece of text")
-    text = str(cell).strip().replace("\r\n", "\n")
+    text = str(cell).strip().replace("\r\n", "\n").replace("\N{NO-BREAK SPACE}", " ")
     if re.search("[\ud800-\udfff]", text):
         raise ValueError("holds half of an emoji or other character. Remove it")
     return text

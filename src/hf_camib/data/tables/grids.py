@@ -46,7 +46,10 @@ def read_workbook(path: Path, options: TableOptions) -> Iterator[Record]:
             if options.sheet is not None and options.sheet not in book.sheet_names:
                 raise InputError(f"{path.name} has no sheet {options.sheet!r}. Its sheets are {book.sheet_names}.")
             names = book.sheet_names if options.sheet is None else [options.sheet]
-            sheets = {name: book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in names}
+            sheets = {
+                name: book.get_sheet_by_name(name, load_merged_cells=False).to_python(skip_empty_area=False)
+                for name in names
+            }
     except CalamineError as error:
         raise InputError(f"{path.name} cannot be read as a workbook ({error}). Save it again, or as CSV.") from error
     ranks = {

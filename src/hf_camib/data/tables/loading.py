@@ -72,11 +72,13 @@ def load_table_corpus(
 
 def _survey(source: Source, options: TableOptions) -> tuple[list[Table], list[_Outline], LabelSurvey]:
     tables, outlines, survey = [], [], LabelSurvey()
+    blanks: list[str] = []
     places: dict[tuple[str, str], str] = {}
     for table in source.tables:
         try:
             for entry in read_entries(source, table, options):
                 if entry.is_blank:
+                    blanks.append(entry.row.where)
                     continue
                 example, where, split = entry.row.example, entry.row.where, entry.split or "train"
                 if (earlier := places.setdefault((split, example["id"]), where)) != where:
@@ -92,6 +94,8 @@ def _survey(source: Source, options: TableOptions) -> tuple[list[Table], list[_O
             if table.split != "test" or len(source.tables) == 1:
                 raise
             logger.warning(f"{table.name} has no labels, so it is left out. `hf-camib predict` can score it.")
+    if blanks:
+        logger.warning(f"Left out for having no text or media: {'; '.join(blanks[:5])}{'; ...' * (len(blanks) > 5)}")
     if len({outline.id for outline in outlines}) < len(outlines):
         logger.info("The splits share ids, so each id now starts with its split's name.")
         outlines = [replace(outline, id=f"{outline.split}-{outline.id}") for outline in outlines]

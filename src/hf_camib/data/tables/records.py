@@ -54,7 +54,7 @@ def _read_json_lines(path: Path, options: TableOptions) -> Iterator[Record]:
                 except json.JSONDecodeError as error:
                     raise InputError(
                         f"{path.name}, row {number} is not valid JSON ({error.msg}, column {error.colno}). "
-                        "Each line must hold one whole object."
+                        "Each line must hold one whole object; a list of them goes in a .json file."
                     ) from error
 
 

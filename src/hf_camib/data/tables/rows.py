@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
-from hf_camib.data.tables.cells import to_example
+from hf_camib.data.tables.cells import is_empty, to_example
 from hf_camib.data.tables.columns import UnlabelledError, find_columns, plain_name
 from hf_camib.data.tables.label_mapping import LabelMapper, read_label
 from hf_camib.data.tables.options import TableOptions
@@ -33,10 +33,7 @@ class Entry:
     label: Any
     label_column: str
     class_names: Sequence[str]
-
-    @property
-    def is_blank(self) -> bool:
-        return not (self.row.example.get("text") or self.row.example.keys() & {"words", *STREAMS, *MEDIA})
+    is_blank: bool  # It has no text, features or media.
 
 
 def read_rows(
@@ -100,11 +97,14 @@ def read_entries(source: Source, table: Table, options: TableOptions, ignored: C
                 logger.info(_understood(where, columns, names))
         example = to_example(cells, columns, table.path.parent if table.path else None, where)
         example.setdefault("id", f"{prefix}-{position}")
-        split = _split_named(cells.get(columns["split"]), where) if "split" in columns else table.split
+        is_blank = not (example.get("text") or example.keys() & {"words", *STREAMS, *MEDIA})
+        split = table.split
+        if "split" in columns and not (is_blank and is_empty(cells.get(columns["split"]))):
+            split = _split_named(cells.get(columns["split"]), where)
         label: Any = cells.get(label_column) if label_column else None
         if class_names:
             label = class_names[label] if label in range(len(class_names)) else None
-        yield Entry(Row(cells, example, where), split, label, label_column, class_names)
+        yield Entry(Row(cells, example, where), split, label, label_column, class_names, is_blank)
 
 
 def _split_named(cell: Any, where: str) -> str:

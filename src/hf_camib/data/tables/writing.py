@@ -2,6 +2,7 @@
 
 import base64
 import csv
+import io
 import json
 import math
 import os
@@ -26,6 +27,8 @@ def write_records(path: Path | None, records: Iterable[Mapping[str, Any]]) -> No
     Rows wait in a temporary file until the last has come, since any of them may bring a new column.
     """
     if path is None:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
         with tempfile.TemporaryFile("w+", encoding="ascii") as spool:
             _write_delimited(sys.stdout, _fill(spool, records), spool, ",")
         return

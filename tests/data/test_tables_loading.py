@@ -1,0 +1,209 @@
+import json
+import tracemalloc
+from pathlib import Path
+
+import datasets
+import numpy as np
+import openpyxl
+import pytest
+
+from hf_camib.data.tables import TableOptions, load_table_corpus, read_rows
+from hf_camib.example import HUMOR_CLASSES, SARCASM_CLASSES
+from hf_camib.messages import InputError
+
+
+def write(path, content):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(content, encoding="utf-8")
+    return str(path)
+
+
+def numbered(rows, header="text,label"):
+    return header + "\n" + "".join(f"text {row},{row % 2}\n" for row in rows)
+
+
+def load(source, **options):
+    return load_table_corpus(str(source), TableOptions(**options))
+
+
+def sizes(corpus):
+    return [len(corpus.splits[part]) for part in ("train", "validation", "test")]
+
+
+def examples(source, split=None, **options):
+    return [row.example for row in read_rows(str(source), TableOptions(**options), split=split)]
+
+
+def test_a_drawn_split_is_seeded_and_keeps_speakers_whole(tmp_path):
+    lines = "".join(f"text {row},{row % 2},s{row // 4}\n" for row in range(80))
+    source = write(tmp_path / "talk.csv", "Utterance,LABEL,Speaker\n" + lines)
+    corpus = load(source)
+    assert (corpus.name, corpus.made_split, sizes(corpus)) == ("talk", True, [64, 8, 8])
+    assert sum(len(set(rows["group"])) for rows in corpus.splits.values()) == 20
+    assert load(source, split_seed=1).fingerprint != corpus.fingerprint
+
+
+def test_the_fingerprint_follows_the_rows_and_not_the_files_form_or_place(tmp_path):
+    fingerprint = load(write(tmp_path / "a.csv", numbered(range(20)))).fingerprint
+    untidy = "\ufeffExport\r\n\r\n" + numbered(range(20)).replace(",", ";")
+    assert load(write(tmp_path / "moved" / "b.csv", untidy)).fingerprint == fingerprint
+    assert load(write(tmp_path / "a.csv", numbered(range(1, 21)))).fingerprint != fingerprint
+
+
+def test_a_split_column_is_followed(tmp_path):
+    source = write(tmp_path / "a.csv", "text,label,Split\na,0,Train\nb,1,train\nc,0,dev\nd,1,TEST\n,2,\n")
+    corpus = load(source)
+    assert (corpus.made_split, sizes(corpus), corpus.labels.names) == (False, [2, 1, 1], ("0", "1"))
+    assert [row.where for row in read_rows(source, TableOptions(), labels=corpus.labels, split="test")] == [
+        "a.csv, row 5"
+    ]
+
+
+def test_a_folder_gives_its_splits_and_validation_is_cut_from_training(tmp_path):
+    for name, rows in {"train-0.csv": range(10), "train-1.csv": range(10, 20), "my_test.csv": range(20, 25)}.items():
+        write(tmp_path / name, numbered(rows))
+    write(tmp_path / "sample_submission.csv", "id,label\n1,0\n")
+    assert sizes(load(tmp_path)) == [18, 2, 5]
+    assert [example["text"] for example in examples(tmp_path, "test")] == [f"text {row}" for row in range(20, 25)]
+    assert len(examples(tmp_path / "train-0.csv", "test")) == 10
+    with pytest.raises(InputError, match="no validation rows"):
+        examples(tmp_path, "validation")
+
+
+def test_ids_that_restart_in_each_file_stay_apart(tmp_path):
+    for name in ("train", "valid", "test"):
+        write(tmp_path / f"{name}.csv", f"id,text,label\n01,{name} a,0\n02,{name} b,1\n")
+    assert list(load(tmp_path).splits["test"]["id"]) == ["test-01", "test-02"]
+
+
+def test_a_test_file_with_no_labels_is_left_out(tmp_path):
+    write(tmp_path / "train.csv", numbered(range(20)))
+    write(tmp_path / "test.csv", "text\nunseen\n")
+    assert sizes(load(tmp_path)) == [16, 2, 2]
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        ("blurb,label\na,1\n", {}, "no text column among 'blurb', 'label'"),
+        ("text,verdict\na,1\n", {}, "--label_column"),
+        ("text,label\na,1\n", {"text_column": "body"}, "no column 'body'"),
+        ("text,sarcasm,humor\na,1,0\n", {}, "'sarcasm', 'humor' could be the label"),
+        ("id,text,label\n7,a,1\n7,b,0\n", {}, "row 3 has the same id, '7', as a.csv, row 2"),
+        ("text,label,split\na,1,holdout\n", {}, "row 2: the split must be"),
+        ("text,label,split\na,1,test\nb,0,test\n", {}, "no training rows"),
+        ("text,label\n", {}, "has no rows"),
+        ("audio,start,end,label\na.wav,5,2,1\n", {}, "row 2: the end"),
+        ('text,visual,label\na,"[[1,2],[3]]",1\n', {}, "row 2: .* all of one width"),
+    ],
+)
+def test_a_bad_table_is_refused_with_its_cause(tmp_path, content, options, message):
+    with pytest.raises(InputError, match=message):
+        load(write(tmp_path / "a.csv", content), **options)
+
+
+def test_ids_that_excel_has_rounded_are_refused(tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["id", "text"], [1234567890123456789, "a"]):
+        book.active.append(row)
+    book.save(tmp_path / "a.xlsx")
+    with pytest.raises(InputError, match=r"row 2: .* loses its last digits"):
+        examples(tmp_path / "a.xlsx")
+
+
+def test_prediction_keeps_every_row_and_cell_and_reads_no_label(tmp_path):
+    source = write(tmp_path / "a.csv", "Export\nBlurb;humor;sarcasm;mode\n NA ;?;;chat\n;1;;mail\n")
+    first, second = read_rows(source, TableOptions(text_column="blurb"))
+    assert first.cells == {"Blurb": " NA ", "humor": "?", "sarcasm": "", "mode": "chat"}
+    assert (first.example, first.where) == ({"text": "NA", "id": "row-1"}, "a.csv, row 3")
+    assert second.example["text"] == ""
+
+
+def test_media_needs_no_text_and_lies_beside_the_table(tmp_path):
+    content = 'Video,start,end,image\nclips\\a.mp4,"1,5",1:02.5,https://example.org/a.jpg\n'
+    assert examples(write(tmp_path / "a.csv", content)) == [
+        {
+            "id": "row-1",
+            "video": str(tmp_path / "clips" / "a.mp4"),
+            "image": "https://example.org/a.jpg",
+            "start": 1.5,
+            "end": 62.5,
+        }
+    ]
+
+
+def test_a_key_that_only_late_rows_have_is_read(tmp_path):
+    lines = [{"text": "a"}] * 150 + [{"text": "b", "context": "before"}]
+    assert examples(write(tmp_path / "a.jsonl", "\n".join(map(json.dumps, lines))))[-1]["context"] == ["before"]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+def test_features_come_through(tmp_path, name):
+    rows = [
+        {
+            "words": ["word", str(row)],
+            "context": ["One.", "Two."],
+            "acoustic": [[row, 0.5, 1.0], [2.0, 3.0, 4.0]] if row else None,
+            "word_times": [[0.0, 0.5], [0.5, 1.0]],
+            "feature_source": "mine",
+            "label": row % 2,
+        }
+        for row in range(10)
+    ]
+    table = datasets.Dataset.from_list(rows)
+    (table.to_json if name == "a.jsonl" else table.to_parquet)(tmp_path / name)
+    found = {row["id"]: row for part in load(tmp_path / name).splits.values() for row in part}
+    assert found["row-8"] == {**rows[7], "id": "row-8"}
+    assert np.size(found["row-1"]["acoustic"]) == 0
+
+
+def test_a_hub_data_set_keeps_its_class_names_and_embedded_media(monkeypatch):
+    features = datasets.Features(
+        sentence=datasets.Value("string"),
+        label=datasets.ClassLabel(names=["humorous", "not_humorous"]),
+        image=datasets.Image(),
+        audio={"bytes": datasets.Value("binary"), "path": datasets.Value("string")},
+    )
+
+    def part(labels):
+        media = {"image": {"bytes": b"picture", "path": None}, "audio": {"bytes": b"sound", "path": "a.wav"}}
+        rows = [{"sentence": f"{label} {row}", "label": label, **media} for row, label in enumerate(labels)]
+        return datasets.Dataset.from_list(rows, features=features)
+
+    hub = {("org/jokes", "en"): {"train": part([0, 1] * 10), "validation": part([0, 1]), "test": part([-1] * 5)}}
+    monkeypatch.setattr(datasets, "load_dataset", lambda *name: hub[name])
+    corpus = load("org/jokes", dataset_config="en")
+    assert (corpus.name, corpus.labels, corpus.task, sizes(corpus)) == ("org/jokes", HUMOR_CLASSES, "humor", [18, 2, 2])
+    row = corpus.splits["validation"][0]
+    assert (row["text"], row["label"], row["image"]["bytes"]) == ("0 0", 1, b"picture")
+    assert Path(row["audio"]).read_bytes() == b"sound"
+    assert len(examples("org/jokes", "test", dataset_config="en")) == 5
+
+
+def test_a_source_that_is_nowhere_is_named(monkeypatch):
+    def unreachable(*name):
+        raise ConnectionError("offline")
+
+    monkeypatch.setattr(datasets, "load_dataset", unreachable)
+    with pytest.raises(InputError, match="org/none, and loading it from the Hub failed: offline"):
+        load("org/none")
+    with pytest.raises(InputError, match=r"no file or folder data/none\.csv, and it is not a Hub id"):
+        load("data/none.csv")
+
+
+def test_rows_stream_in_flat_memory(tmp_path):
+    source = write(tmp_path / "a.csv", "text,label\n" + f"{'long ' * 400},1\n" * 2500)
+    tracemalloc.start()
+    count = sum(1 for _ in read_rows(source, TableOptions(), labels=SARCASM_CLASSES))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert count == 2500
+    assert peak < Path(source).stat().st_size / 5
+
+
+def test_the_options_parse_as_flags():
+    from transformers import HfArgumentParser
+
+    flags = ["--label_range", "-3", "3", "--problem_type", "regression", "--id_column", "", "--literal_quotes"]
+    expected = TableOptions(label_range=[-3, 3], problem_type="regression", id_column="", literal_quotes=True)
+    assert HfArgumentParser(TableOptions).parse_args_into_dataclasses(flags) == (expected,)
