@@ -11,6 +11,8 @@ COMMANDS = {
     "calibrate": "Fit TFCD for a trained model",
     "push": "Publish a checkpoint to the Hugging Face Hub",
     "split": "Make an out-of-distribution split of a data set",
+    "study": "Compare variants, modalities and settings over seeds and folds",
+    "search": "Search the paper's space of settings, on validation alone",
 }
 
 

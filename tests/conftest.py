@@ -9,6 +9,7 @@ CACHE = tempfile.TemporaryDirectory(prefix="hf-camib-tests-")
 os.environ["HF_DATASETS_CACHE"] = f"{CACHE.name}/datasets"
 os.environ["HF_ASSETS_CACHE"] = f"{CACHE.name}/assets"
 os.environ["HF_MODULES_CACHE"] = f"{CACHE.name}/modules"
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 
 
 @pytest.fixture(scope="session")
@@ -17,3 +18,54 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("the real benchmark files are not beside this checkout, and cannot be distributed with it")
     return folder
+
+
+@pytest.fixture(scope="session")
+def backbone(tmp_path_factory):
+    """A folder with a tiny untrained DeBERTa and its tokenizer."""
+    from hf_camib.training.small_backbone import save_small_backbone
+    from tests import tiny
+
+    folder = tmp_path_factory.mktemp("backbones") / "tiny-deberta"
+    save_small_backbone(folder, tiny.WORDS, hidden_size=16)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def reviews(tmp_path_factory):
+    """A table of generated rows, whose label is 1 when they hold a kind word."""
+    from tests import tiny
+
+    path = tmp_path_factory.mktemp("tables") / "reviews.csv"
+    rows = [(row["id"], row["text"]) for row in tiny.examples(160, streams=())]
+    lines = [f"{id_},{text},{int('good' in text or 'great' in text)}" for id_, text in rows]
+    path.write_text("\n".join(["id,text,label", *lines, ""]))
+    return path
+
+
+@pytest.fixture(scope="session")
+def quick(backbone):
+    """Flags for a run of a second or two."""
+    flags = "--fusion_size 16 --num_train_epochs 2 --learning_rate 5e-3 --head_learning_rate 5e-3 --disable_tqdm true"
+    return ["--text_backbone", backbone, *flags.split()]
+
+
+@pytest.fixture(scope="session")
+def trained(reviews, quick, tmp_path_factory):
+    """The output folder of a run on `reviews`. Copy it before changing it."""
+    from tests.tiny import command
+
+    folder = tmp_path_factory.mktemp("runs") / "reviews-model"
+    fixed = "--tfcd_method fixed --tfcd_alpha 0.6 --tfcd_beta 0.4 --num_train_epochs 6 --max_length 12"
+    command("train", "--dataset", reviews, "--task", "sarcasm", "--output_dir", folder, *quick, *fixed.split())
+    return folder
+
+
+@pytest.fixture
+def said(caplog):
+    """What the library has told its user so far, as a function."""
+    from hf_camib.messages import logger
+
+    logger.addHandler(caplog.handler)
+    yield lambda: caplog.text
+    logger.removeHandler(caplog.handler)

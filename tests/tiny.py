@@ -1,5 +1,7 @@
 """Tiny generated models and examples."""
 
+import csv
+import json
 import subprocess
 import sys
 
@@ -9,6 +11,7 @@ from transformers import AutoConfig, BertTokenizer, TrainingArguments
 
 from hf_camib import CamibConfig, CamibForSequenceClassification, CamibProcessor
 from hf_camib.training.small_backbone import DEBERTA_V3_SETTINGS
+from hf_camib_command import main
 
 WORDS = ["good", "bad", "great", "awful", "the", "film", "was", "a", "day", "playing", "not", "very"]
 VOCABULARY = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *(w for w in WORDS if w != "playing"), "play", "##ing", "x"]
@@ -66,3 +69,17 @@ def run_python(*arguments, **options):
     )
     assert done.returncode == 0, done.stderr[-4000:]
     return done.stdout
+
+
+def command(*arguments):
+    """Run `hf-camib` in this process."""
+    main([str(argument) for argument in arguments])
+
+
+def read_csv(path):
+    with path.open(newline="", encoding="utf-8-sig") as file:
+        return list(csv.DictReader(file))
+
+
+def results_of(folder):
+    return json.loads((folder / "results.json").read_text())

@@ -38,7 +38,7 @@ def model_card(config: CamibConfig, processor: CamibProcessor, name: str) -> str
         processor=processor,
         record=record,
         scores={SCORE_TITLES[part]: values for part, values in scores.items()},
-        metrics=list(dict.fromkeys(metric for values in scores.values() for metric in values)),
+        metrics=sorted({metric for values in scores.values() for metric in values}),
         install_command=INSTALL_COMMAND,
     )
 
@@ -61,7 +61,7 @@ def _metadata(config: CamibConfig, name: str, scores: dict[str, dict[str, float]
             metric_value=value,
         )
         for part, suffix in (("test_debiased", " with TFCD"), ("test", ""))
-        for metric, value in scores.get(part, {}).items()
+        for metric, value in sorted(scores.get(part, {}).items())
     ]
     return ModelCardData(
         library_name="transformers",

@@ -11,7 +11,7 @@ from transformers import HfArgumentParser
 from transformers.utils import logging as transformers_logging
 
 from hf_camib.example import SPLITS
-from hf_camib.flags import pick
+from hf_camib.flags import pick, split_off
 from hf_camib.messages import InputError, NonFiniteLossError, is_main_process, logger
 
 
@@ -48,6 +48,8 @@ class _Parser:
         )
         for action in parser._actions:
             action.default = argparse.SUPPRESS
+            if action.dest == "hub_private_repo":  # The stock flag insists on a value.
+                action.nargs, action.const = "?", True
             if action.dest in positional:
                 action.help = argparse.SUPPRESS
         for name, options in self._own:
@@ -134,6 +136,21 @@ def _split(parser: _Parser) -> None:
     print(write_shifted_split(pick(DataArguments, flags), flags["output_dir"], flags["seed"]))
 
 
+def _study(parser: _Parser) -> None:
+    from hf_camib.studies.plan import StudyArguments
+    from hf_camib.studies.study import run_study
+    from hf_camib.training.arguments import FLAG_GROUPS
+
+    run_study(*split_off(StudyArguments, parser.parse(StudyArguments, *FLAG_GROUPS)))
+
+
+def _search(parser: _Parser) -> None:
+    from hf_camib.studies.search import SearchArguments, search
+    from hf_camib.training.arguments import FLAG_GROUPS
+
+    search(*split_off(SearchArguments, parser.parse(SearchArguments, *FLAG_GROUPS)))
+
+
 _COMMANDS = {
     "train": _train,
     "predict": _predict,
@@ -141,4 +158,6 @@ _COMMANDS = {
     "calibrate": _calibrate,
     "push": _push,
     "split": _split,
+    "study": _study,
+    "search": _search,
 }

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 
 from safetensors import SafetensorError
 
@@ -14,6 +15,11 @@ class InputError(ValueError):
 
 class NonFiniteLossError(ArithmeticError):
     """Training has diverged."""
+
+
+def require_extra(module: str, extra: str) -> None:
+    if find_spec(module) is None:
+        raise InputError(f'This needs {module}. In a clone of hf-camib, run: pip install ".[{extra}]"')
 
 
 def is_main_process() -> bool:

@@ -62,7 +62,7 @@ class CamibPipeline(Pipeline):
         answers = (self.postprocess(one, **self._postprocess_params | answering) for one in predictions)
         if isinstance(inputs, Mapping) or (isinstance(inputs, str) and "top_k" in settings):
             return next(answers)
-        return list(answers) if isinstance(inputs, Sized) else answers
+        return answers if isinstance(inputs, Iterable) and not isinstance(inputs, Sized) else list(answers)
 
     def preprocess(self, input_: Any, **unused: Any) -> Iterable[Any]:  # type: ignore[override]
         """The inputs as an iterable. The predictor encodes them, since it chooses the batches."""

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from hf_camib.allocator import reusing_memory
 from hf_camib.batching import in_length_order, windows
 from hf_camib.example import Example, each_example
 from hf_camib.messages import InputError, loading
@@ -127,6 +128,7 @@ class Predictor:
             for at in range(len(rows))
         ]
 
+    @reusing_memory()
     def _run(self, rows: list[Encoded], explain: bool, batch_size: int | None) -> list[tuple[NDArray, NDArray | None]]:
         """Each row's outputs and causal shares. Rows that the model cannot tell apart, such as a text with no word
         to mask and its counterfactual, run once."""

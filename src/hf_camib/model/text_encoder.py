@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from hf_camib.model.functional import attention, dropout, padding_bias
+from hf_camib.model.functional import attention, dropout, linear, padding_bias
 from hf_camib.model.packing import Packing
 from hf_camib.model.relative_positions import position_scores, project_positions
 from hf_camib.model.weight_cache import WeightCache
@@ -56,12 +56,13 @@ def _run_layer(
     layer: nn.Module, packing: Packing, constants: WeightCache | None, hidden: Tensor, table: Tensor | None
 ) -> Tensor:
     attended = _self_attention(layer.attention.self, packing, constants, hidden, table)
-    hidden = _add_and_norm(layer.attention.output, attended, hidden)
-    return _add_and_norm(layer.output, layer.intermediate(hidden), hidden)
+    hidden = _add_and_norm(layer.attention.output, constants, attended, hidden)
+    widened = layer.intermediate.intermediate_act_fn(linear(hidden, layer.intermediate.dense, constants))
+    return _add_and_norm(layer.output, constants, widened, hidden)
 
 
-def _add_and_norm(block: nn.Module, update: Tensor, residual: Tensor) -> Tensor:
-    return block.LayerNorm(dropout(block.dense(update), block.dropout) + residual)
+def _add_and_norm(block: nn.Module, constants: WeightCache | None, update: Tensor, residual: Tensor) -> Tensor:
+    return block.LayerNorm(dropout(linear(update, block.dense, constants), block.dropout) + residual)
 
 
 def _self_attention(
@@ -83,5 +84,5 @@ def _self_attention(
         by_head = [tensor.transpose(1, 2) for tensor in (query, key, value)]
         return attention(*by_head, bias=bias, scale=scale, drop=block.dropout).transpose(1, 2)  # type: ignore[misc]
 
-    projected = (layer(hidden).unflatten(1, (block.num_attention_heads, -1)) for layer in layers)
+    projected = (linear(hidden, layer, constants).unflatten(1, (block.num_attention_heads, -1)) for layer in layers)
     return packing.attend(attend, *projected).flatten(1)

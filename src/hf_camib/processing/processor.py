@@ -96,6 +96,8 @@ class CamibProcessor(LoadedThroughShim, ProcessorMixin):
         if not set(modalities) <= set(MODALITIES):
             raise InputError(f"Unknown modality in {list(modalities)}. Choose from: {', '.join(MODALITIES)}.")
         streams = {name: Stream.fit(name, rows).to_dict() for name in STREAMS if name in modalities}
+        for name in streams.keys() & (media.streams if media else ()):
+            streams[name]["aligned"] = bool(media and media.aligned)  # Row counts could match the words by chance.
         sources = sorted({row["feature_source"] for row in rows if "feature_source" in row}) if streams else []
         if len(sources) > 1:
             raise InputError(f"The training rows mix features from {' and '.join(sources)}. Train on one kind.")

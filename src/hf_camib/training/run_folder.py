@@ -32,15 +32,10 @@ class RunFolder:
         """Whether this same run has begun here. Another unfinished run is an error, unless it is to be replaced."""
         if not self._identity_file.exists():
             return False
-        began = json.loads(self._identity_file.read_bytes())
-        changes = [
-            f"{name} was {began.get(name)} and is now {identity.get(name)}"
-            for name in sorted(began.keys() | identity.keys())
-            if began.get(name) != identity.get(name)
-        ]
+        changes = describe_changes(json.loads(self._identity_file.read_bytes()), identity)
         if changes and not self._overwrite:
             raise InputError(
-                f"{self.path} holds an unfinished run that differs from this one: {'; '.join(changes)}. "
+                f"{self.path} holds an unfinished run that differs from this one: {changes}. "
                 "Repeat its command to resume it, or pass --overwrite to start again."
             )
         return not changes
@@ -60,3 +55,8 @@ class RunFolder:
             self.checkpoints.rename(discarded)
         for leftover in self.path.glob(".saving-*"):
             shutil.rmtree(leftover)
+
+
+def describe_changes(before: dict[str, Any], now: dict[str, Any]) -> str:
+    changed = sorted(name for name in before.keys() | now.keys() if before.get(name) != now.get(name))
+    return "; ".join(f"{name} was {before.get(name)} and is now {now.get(name)}" for name in changed)

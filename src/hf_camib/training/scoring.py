@@ -17,6 +17,7 @@ from hf_camib.training.rows import Splits
 class Scored:
     scores: dict[str, dict[str, float]]
     tfcd: dict[str, CalibrationReport]  # Each way of debiasing, on validation and on test.
+    outputs: dict[str, NDArray]  # Under the same names as the scores.
     predictions: list[dict[str, Any]]
 
 
@@ -36,7 +37,7 @@ def score_run(predictor: Predictor, splits: Splits, tfcd: TFCDConfig | None) -> 
         outputs["test_text_only"] = predictor.outputs(map(text_of, test))
     outputs["baseline"] = baseline_outputs(targets["train"], len(test), labels)
     scores = {name: score(found, targets.get(name, targets["test"]), labels) for name, found in outputs.items()}
-    return Scored(scores, reports, _prediction_rows(test, outputs, labels))
+    return Scored(scores, reports, outputs, _prediction_rows(test, outputs, labels))
 
 
 def _prediction_rows(test: list[Example], outputs: dict[str, NDArray], labels: Labels) -> list[dict[str, Any]]:

@@ -13,6 +13,7 @@ from transformers import EvalPrediction, ProgressCallback, Trainer, TrainingArgu
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, EvalLoopOutput, TrainOutput
 
 from hf_camib import hub
+from hf_camib.allocator import reusing_memory
 from hf_camib.batching import windows
 from hf_camib.example import Labels, blaming, each_example
 from hf_camib.messages import InputError
@@ -103,7 +104,7 @@ class CamibTrainer(Trainer):
             found = checkpoints.last_whole(Path(self.args.output_dir))
             resume_from_checkpoint = None if found is None else str(found)
         self._training_log = LossLog()
-        with ExitStack() as stack:
+        with reusing_memory(), ExitStack() as stack:
             if self.lora_rank is not None:
                 stack.enter_context(training_adapters(self.model.text_model, self.lora_rank))
             if self._has_own_optimizer:  # A caller's optimiser already holds the whole table.
@@ -131,6 +132,17 @@ class CamibTrainer(Trainer):
                 **settings,
             )
         return self.optimizer
+
+    def _clip_grad_norm(self, model: nn.Module) -> Tensor:
+        """On a CPU, where each pass over the gradients shows, fused AdamW applies the clipping as it reads them."""
+        optimizer = getattr(self.optimizer, "optimizer", None)
+        is_fused = isinstance(optimizer, torch.optim.AdamW) and optimizer.defaults["fused"]
+        if not (is_fused and self._has_own_optimizer and self.args.device.type == "cpu"):
+            return super()._clip_grad_norm(model)
+        gradients = [weight.grad.flatten() for weight in model.parameters() if weight.grad is not None]
+        norm = torch.stack([gradient @ gradient for gradient in gradients]).float().sum().sqrt()
+        optimizer.grad_scale = ((norm + 1e-6) / self.args.max_grad_norm).clamp(min=1)  # type: ignore[union-attr]
+        return norm
 
     def compute_loss(self, model: nn.Module, inputs: Any, return_outputs: bool = False, **kwargs: Any) -> Any:
         outputs = model(**inputs)

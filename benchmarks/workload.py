@@ -1,0 +1,87 @@
+"""The models and rows that the speed benchmarks share. Weights are random, since speed does not depend on them."""
+
+import argparse
+import platform
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
+
+from hf_camib import CamibConfig, CamibForSequenceClassification, CamibProcessor, load_benchmark
+from hf_camib.example import Example, each_example, words_of
+from hf_camib.training.small_backbone import DEBERTA_V3_SETTINGS
+
+DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+TOKENIZER = "google-bert/bert-base-uncased"
+_BASE = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12}
+_SHAPES = {
+    "deberta": ("deberta-v2", _BASE | DEBERTA_V3_SETTINGS | {"vocab_size": 128100}),
+    "bert": ("bert", _BASE),
+    "minilm": ("bert", _BASE | {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 6}),
+}
+_WIDTHS = {"mosi": {"acoustic": 74, "visual": 47}, "mosei": {"acoustic": 74, "visual": 35}}
+
+
+def parser_for(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("data", type=Path, help="a folder that holds mosi/, mosei/ and mmsd2/, with their text")
+    return parser
+
+
+def backbone_config(name: str) -> PreTrainedConfig:
+    model_type, shape = _SHAPES[name]
+    return AutoConfig.for_model(model_type, **shape)
+
+
+def real_rows(data: Path, dataset: str, split: str) -> list[Example]:
+    """A benchmark's own text and labels. MOSI and MOSEI get generated features of their real widths."""
+    random, rows = np.random.default_rng(0), []
+    for row in each_example(load_benchmark(dataset, data / dataset)[split]):
+        shapes = {name: (len(words_of(row)), width) for name, width in _WIDTHS.get(dataset, {}).items()}
+        streams = {name: random.standard_normal(shape, dtype=np.float32) for name, shape in shapes.items()}
+        rows.append({"text": row["text"], "label": row["label"], **streams})
+    return rows
+
+
+def build(
+    backbone: str, rows: Sequence[Example], max_length: int, **settings: Any
+) -> tuple[CamibForSequenceClassification, CamibProcessor]:
+    processor = CamibProcessor.fit(AutoTokenizer.from_pretrained(TOKENIZER), rows, max_length=max_length)
+    torch.manual_seed(0)
+    config = CamibConfig(text_config=backbone_config(backbone), streams=processor.stream_shapes, **settings)
+    return CamibForSequenceClassification(config).to(DEVICE), processor
+
+
+def now() -> float:
+    """The time, once the device has finished its work."""
+    if DEVICE.type != "cpu":
+        torch.accelerator.synchronize()
+    return time.perf_counter()
+
+
+def matmul_rate(dtype: torch.dtype = torch.float32) -> float:
+    """The best FLOP/s of a large matrix product."""
+    rows = 2048 if DEVICE.type == "cpu" else 65536
+    left, right = (torch.randn(shape, device=DEVICE, dtype=dtype) for shape in ((rows, 768), (768, 3072)))
+    product, seconds = left @ right, []
+    for _ in range(5):
+        start = now()
+        torch.mm(left, right, out=product)
+        seconds.append(now() - start)
+    return 2 * rows * 768 * 3072 / min(seconds)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    name = (
+        torch.cuda.get_device_name()
+        if DEVICE.type == "cuda"
+        else f"{platform.machine()}, {torch.get_num_threads()} threads"
+    )
+    print(f"\n{name}; torch {torch.__version__}, transformers {transformers.__version__}\n")
+    for cells in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(cells)} |", flush=True)

@@ -1,0 +1,122 @@
+"""A study's plots, as SVG."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
+from io import StringIO
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from hf_camib.metrics import probabilities
+from hf_camib.studies.diagnostics import MASK_BINS
+from hf_camib.studies.findings import Findings
+from hf_camib.studies.plan import Arm
+from hf_camib.tfcd.fitting import GRID
+
+# Labels come from users: a dollar sign starts no formula, and the browser draws the glyphs of any script.
+_STYLE = {
+    "text.parse_math": False,
+    "svg.fonttype": "none",
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
+_BINS = 10
+
+
+def draw_plots(findings: Findings) -> Iterator[tuple[str, str]]:
+    """Each plot's caption and SVG. Those of one arm show the first that is not `plain`."""
+    arm = next((arm for arm in findings.arms if arm.variant != "plain"), findings.arms[0])
+    runs = findings.runs(arm)
+    plots: dict[str, Callable[[Axes], None]] = {
+        f"Loss terms of {arm.name}, first run: training (solid) and validation (dashed)": partial(_losses, runs[0]),
+        f"Confusion on test, {arm.name}, all seeds": partial(_confusion, findings, arm),
+        f"Calibration on test, {arm.name}, all seeds": partial(_calibration, findings, arm),
+    }
+    if "mask" in runs[0]:
+        plots[f"The causal mask's values on validation, {arm.name}"] = partial(_mask, runs)
+    if all(run["tfcd_study"] for run in runs):
+        plots[f"Validation {findings.metrics[0]} by TFCD's weights, {arm.name}"] = partial(_surface, runs)
+    for name in dict.fromkeys(name for one in findings.arms for name in one.changed):
+        plots[f"Sensitivity to {name}: mean and standard deviation"] = partial(_sensitivity, findings, name)
+    for caption, draw in plots.items():
+        with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+            figure, svg = Figure(figsize=(5.2, 3.4), layout="constrained"), StringIO()
+            draw(figure.subplots())
+            figure.savefig(svg, format="svg", metadata={"Date": None})
+        yield caption, svg.getvalue()
+
+
+def _losses(run: dict, axes: Axes) -> None:
+    curves = defaultdict(list)
+    for entry in run["history"]:
+        for key in entry:
+            curves[key].append((entry["epoch"], entry[key]))
+    for key in [key for key in curves if key.startswith("loss_")]:
+        (line,) = axes.plot(*zip(*curves[key], strict=True), ".-", label=key.removeprefix("loss_"))
+        if validation := curves.get(f"eval_{key}"):
+            axes.plot(*zip(*validation, strict=True), ".--", color=line.get_color())
+    axes.set(xlabel="Epoch", ylabel="Unweighted loss")
+    axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
+
+
+def _confusion(findings: Findings, arm: Arm, axes: Axes) -> None:
+    outputs, targets = np.concatenate(findings.pooled(arm, "test")), np.concatenate(findings.pooled(arm, "targets"))
+    names, predicted = list(findings.labels.names), outputs.argmax(1)
+    if findings.labels.range is not None:
+        span = findings.labels.range[1] - findings.labels.range[0]
+        steps = np.linspace(*findings.labels.range, int(span) + 1 if span in range(2, 11) else 7)
+        names = [f"{step:.3g}" for step in steps]
+        predicted, targets = (np.abs(values - steps).argmin(1) for values in (outputs, targets[:, None]))
+    counts = np.zeros((len(names), len(names)), dtype=int)
+    np.add.at(counts, (targets, predicted), 1)
+    axes.imshow(counts, cmap="Blues", vmin=0, aspect="auto")
+    for (row, column), count in np.ndenumerate(counts):
+        axes.text(column, row, str(count), ha="center", va="center", color="w" if count > counts.max() / 2 else "k")
+    places, names = range(len(names)), [name[:20] for name in names]
+    axes.set(xticks=places, xticklabels=names, yticks=places, yticklabels=names, xlabel="Predicted", ylabel="Label")
+
+
+def _calibration(findings: Findings, arm: Arm, axes: Axes) -> None:
+    targets, is_regression = np.concatenate(findings.pooled(arm, "targets")), findings.labels.is_regression
+    for part, label in (("test", "Model"), ("test_debiased", "With TFCD")):
+        if part in findings.first_run:
+            outputs = np.concatenate(findings.pooled(arm, part))
+            said = outputs[:, 0] if is_regression else probabilities(outputs).max(1)
+            true = targets if is_regression else outputs.argmax(1) == targets
+            groups = np.array_split(np.argsort(said), min(_BINS, len(said)))
+            axes.plot([said[rows].mean() for rows in groups], [true[rows].mean() for rows in groups], "o-", label=label)
+    axes.axline((said.mean(), said.mean()), slope=1, color="grey", linestyle=":", label="Ideal")
+    axes.set(
+        xlabel="Predicted score" if is_regression else "Confidence", ylabel="Label" if is_regression else "Accuracy"
+    )
+    axes.legend(frameon=False)
+
+
+def _mask(runs: list[dict], axes: Axes) -> None:
+    axes.stairs(np.mean([run["mask"] for run in runs], axis=0), np.linspace(0, 1, MASK_BINS + 1), fill=True)
+    axes.set(xlabel="0 is shortcut, 1 is causal", ylabel="Share of elements")
+
+
+def _surface(runs: list[dict], axes: Axes) -> None:
+    mesh = axes.pcolormesh(GRID, GRID, np.mean([run["tfcd_study"]["surface"] for run in runs], axis=0))
+    axes.figure.colorbar(mesh)
+    axes.set(xlabel="beta (word bias)", ylabel="alpha (label bias)")
+
+
+def _sensitivity(findings: Findings, name: str, axes: Axes) -> None:
+    metric, swept = findings.metrics[0], [arm for arm in findings.arms if name in arm.changed]
+    values = sorted({arm.changed[name] for arm in swept})
+    for variant in dict.fromkeys(arm.variant for arm in swept):
+        arms = sorted((arm for arm in swept if arm.variant == variant), key=lambda arm: arm.changed[name])
+        for part in ("validation", "test", "test_debiased"):
+            if part in findings.first_run:
+                found = np.array([[one[metric] for one in findings.by_seed(arm, part)] for arm in arms])
+                spread = found.std(1, ddof=1) if findings.seeds > 1 else None
+                places = [values.index(arm.changed[name]) for arm in arms]
+                axes.errorbar(places, found.mean(1), spread, marker="o", capsize=2, label=f"{variant}, {part}")
+    axes.set(xticks=range(len(values)), xticklabels=[f"{value:g}" for value in values], xlabel=name, ylabel=metric)
+    axes.legend(frameon=False)

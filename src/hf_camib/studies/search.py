@@ -1,0 +1,89 @@
+"""Searches the space of the CaMIB paper's Appendix D.2 with Optuna. No test row is ever scored."""
+
+import json
+import os
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hf_camib.data.loading import load_corpus
+from hf_camib.flags import flag
+from hf_camib.messages import InputError, NonFiniteLossError, logger, require_extra
+from hf_camib.studies.plan import BETAS, LAMBDAS
+from hf_camib.training.arguments import Settings
+from hf_camib.training.run import fit, prepare
+from hf_camib.training.run_folder import describe_changes
+
+SPACE: dict[str, tuple[float, ...]] = {
+    "batch_size": (8, 16, 32, 64, 128, 256),
+    "learning_rate": (1e-5, 2e-5, 4e-5, 7e-5, 9e-5),
+    "fusion_size": (64, 128, 256, 512),
+    "dropout": (0.1, 0.2, 0.3, 0.4, 0.5, 0.6),
+    "lambda1": LAMBDAS,
+    "lambda2": LAMBDAS,
+    "beta": BETAS,
+}
+SETTINGS_FILE = "settings.json"
+_NOT_SAVED = ("output_dir", "settings", "overwrite", "hub_token")
+
+
+@dataclass
+class SearchArguments:
+    trials: int = flag("How many runs to make in all. A repeated command goes on up to this number.", 50)
+
+
+def search(arguments: SearchArguments, flags: Mapping[str, Any]) -> None:
+    """A setting that is given as a flag stays fixed."""
+    require_extra("optuna", "studies")
+    import optuna
+
+    base = Settings(flags)
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        raise InputError("A search runs in one process. Start it with `hf-camib search`.")
+    for name in {"push_to_hub", "dry_run"} & flags.keys() | (
+        {"eval_strategy"} if flags.get("eval_strategy") == "no" else set()
+    ):
+        raise InputError(f"A search only trains and validates, so leave out --{name}.")
+    fixed = {*base.given, *(["batch_size"] if "per_device_train_batch_size" in base.given else [])}
+    fixed |= {"fusion_size"} if base.model.model_name_or_path else set()
+    space = {name: values for name, values in SPACE.items() if name not in fixed}
+    folder = Path(flags.get("output_dir") or f"{base.output_dir}-search")
+    corpus = load_corpus(base.data, base.rows.task)
+    folder.mkdir(parents=True, exist_ok=True)
+    if base.run.overwrite:
+        (folder / "trials.db").unlink(missing_ok=True)
+
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    study = optuna.create_study(storage=f"sqlite:///{folder / 'trials.db'}", study_name="search", load_if_exists=True)
+    identity = base.experiment | {"the data's fingerprint": corpus.fingerprint}
+    if changes := describe_changes(study.user_attrs.get("identity", identity), identity):
+        raise InputError(f"{folder} holds another search: {changes}. Use another --output_dir, or --overwrite.")
+    study.set_user_attr("identity", identity)
+    study.sampler = optuna.samplers.TPESampler(seed=base.experiment["seed"] + len(study.trials))
+
+    def validation_error(trial: Any) -> float:
+        chosen = {name: trial.suggest_categorical(name, values) for name, values in space.items()}
+        run = prepare(Settings({**flags, **chosen, "output_dir": str(folder / ".trial"), "overwrite": True}))
+        try:
+            best = fit(run).state.best_metric
+        except NonFiniteLossError as error:
+            logger.info(f"Trial {trial.number + 1} diverged with {chosen}")
+            raise optuna.TrialPruned from error
+        finally:
+            shutil.rmtree(run.folder.path)
+        logger.info(
+            f"Trial {trial.number + 1}: validation {run.arguments.metric_for_best_model} {best:.4f} with {chosen}"
+        )
+        return -best if run.arguments.greater_is_better else best
+
+    states = optuna.trial.TrialState
+    study.optimize(
+        validation_error, n_trials=arguments.trials - len(study.get_trials(states=[states.COMPLETE, states.PRUNED]))
+    )
+    if not study.get_trials(states=[states.COMPLETE]):
+        raise InputError("No trial finished. Pass more --trials, or a lower --learning_rate.")
+    found = {name: value for name, value in base.given.items() if name not in _NOT_SAVED} | study.best_params
+    (folder / SETTINGS_FILE).write_text(json.dumps(found, indent=2) + "\n", encoding="utf-8")
+    logger.info(f"Best on validation: {study.best_params}\nTrain it with: --settings {folder / SETTINGS_FILE}")

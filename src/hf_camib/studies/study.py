@@ -1,0 +1,118 @@
+"""Runs arms by seeds by folds, through the same code as a single run, and reports on them."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from hf_camib import hub
+from hf_camib.data.corpus import Corpus
+from hf_camib.data.loading import load_corpus
+from hf_camib.example import STREAMS
+from hf_camib.messages import InputError, is_main_process, logger, require_extra
+from hf_camib.studies.diagnostics import diagnose, telling_words
+from hf_camib.studies.findings import EVIDENCE_FILE, Findings
+from hf_camib.studies.plan import Arm, StudyArguments, plan_arms
+from hf_camib.studies.published import published_figures
+from hf_camib.studies.tfcd_ablations import ablate_tfcd
+from hf_camib.training.arguments import Settings
+from hf_camib.training.rows import choose_rows
+from hf_camib.training.run import fit, prepare, save
+from hf_camib.training.run_folder import RESULTS_FILE, describe_changes
+from hf_camib.training.scoring import score_run
+
+_INSTEAD = {"seed": "--seeds", "variant": "--variants", "push_to_hub": "`hf-camib train`, since a study keeps no model"}
+
+
+def run_study(arguments: StudyArguments, flags: Mapping[str, Any]) -> None:
+    require_extra("matplotlib", "studies")
+    for name in _INSTEAD.keys() & flags.keys():
+        raise InputError(f"A study does not take --{name}. Use {_INSTEAD[name]}.")
+    base = Settings(flags)
+    folder = Path(flags.get("output_dir") or f"{base.output_dir}-study")
+    folds = arguments.folds or [base.data.fold]
+    corpora = {fold: load_corpus(replace(base.data, fold=fold), base.rows.task) for fold in folds}
+    corpus = corpora[folds[0]]
+    rows = choose_rows(corpus, base.rows, seed=0, earlier=None)
+    arms = plan_arms(arguments, rows.streams)
+    if base.rows.on_missing == "skip":  # Every arm gets the same rows, whatever it reads.
+        used = {*(base.rows.rows_with or ()), *(name for arm in arms for name in arm.modalities)}
+        flags = {**flags, "rows_with": [name for name in STREAMS if name in used]}
+
+    seeds = list(dict.fromkeys(arguments.seeds or [0, 1, 2]))
+    runs = [(arm, seed, fold) for seed, fold, arm in product(seeds, corpora, arms)]
+    planned = [Settings(_run_flags(flags, folder, *run)) for run in runs]
+    logger.info(f"{len(runs)} runs in {folder}: {', '.join(arm.name for arm in arms)}")
+    if base.run.dry_run:
+        return
+    presets = arguments.presets or []
+    for number, (settings, (arm, seed, fold)) in enumerate(zip(planned, runs, strict=True), start=1):
+        with_tfcd = "tfcd" in presets and not arm.changed
+        if not _is_finished(settings, corpora[fold], with_tfcd):
+            logger.info(
+                f"Run {number} of {len(runs)}: {arm.name}, seed {seed}" + ("" if fold is None else f", fold {fold}")
+            )
+            _run(settings, with_tfcd)
+
+    if is_main_process():
+        from hf_camib.studies.report import write_report
+
+        folders = {
+            arm.name: [[_run_folder(folder, arm, seed, fold) for fold in corpora] for seed in seeds] for arm in arms
+        }
+        is_official = base.data.dataset == corpus.name and not corpus.made_split and "rows_with" not in flags
+        published = published_figures(corpus.name, {arm.modalities for arm in arms}) if is_official else []
+        words = telling_words(rows.splits["train"], corpus.labels)
+        print(write_report(folder, Findings(arms, folders, corpus.labels), published, words))
+        logger.info(f"Wrote {folder / 'report.html'}")
+
+
+def _run_folder(folder: Path, arm: Arm, seed: int, fold: int | None) -> Path:
+    return folder / "runs" / arm.name.replace(" ", "-") / (f"seed-{seed}" + ("" if fold is None else f"-fold-{fold}"))
+
+
+def _run_flags(flags: Mapping[str, Any], folder: Path, arm: Arm, seed: int, fold: int | None) -> dict[str, Any]:
+    own = {"seed": seed, "output_dir": str(_run_folder(folder, arm, seed, fold))} | (
+        {} if fold is None else {"fold": fold}
+    )
+    shared = {name: value for name, value in flags.items() if value != []}
+    return shared | arm.flags | own
+
+
+def _identity(settings: Settings, corpus: Corpus) -> dict[str, Any]:
+    return settings.experiment | {"the data's fingerprint": corpus.fingerprint}
+
+
+def _is_finished(settings: Settings, corpus: Corpus, with_tfcd: bool) -> bool:
+    """A finished run with other settings is an error, or with --overwrite is run again."""
+    folder = settings.output_dir
+    if not (folder / RESULTS_FILE).exists():
+        return False
+    evidence = json.loads((folder / EVIDENCE_FILE).read_bytes())
+    changes = describe_changes(evidence["identity"], _identity(settings, corpus))
+    if not changes and with_tfcd and "tfcd" not in evidence:
+        changes = "it was run without the tfcd preset, and its model is gone"
+    if changes and not settings.run.overwrite:
+        raise InputError(
+            f"{folder} differs from this study's run: {changes}. Use another --output_dir, or --overwrite."
+        )
+    return not changes
+
+
+def _run(settings: Settings, with_tfcd: bool) -> None:
+    run = prepare(settings)
+    trainer = fit(run)
+    scored = score_run(run.predictor, run.rows.splits, settings.tfcd if settings.run.debias else None)
+    evidence = {"identity": _identity(settings, run.corpus), "diagnostics": diagnose(run.predictor, run.rows.splits)}
+    evidence["outputs"] = {name: found.tolist() for name, found in scored.outputs.items() if name.startswith("test")}
+    evidence["outputs"]["targets"] = [example["label"] for example in run.rows.splits["test"]]
+    if with_tfcd:
+        evidence["tfcd"] = ablate_tfcd(run.predictor, run.rows.splits, settings.tfcd)
+    if is_main_process():
+        with hub.staging_for(run.folder.path) as stage:
+            (stage / EVIDENCE_FILE).write_text(json.dumps(evidence) + "\n", encoding="utf-8")
+            (run.folder.path / RESULTS_FILE).unlink(missing_ok=True)
+        save(run, trainer, scored, with_model=False)
+    trainer.accelerator.wait_for_everyone()

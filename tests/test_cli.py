@@ -1,0 +1,103 @@
+import json
+import shutil
+
+import pytest
+from transformers import pipeline
+
+from hf_camib import Labels
+from hf_camib.data.parquet import read_corpus
+from hf_camib_command import COMMANDS
+from tests import tiny
+from tests.tiny import command
+
+
+def test_predict_keeps_the_users_columns_and_agrees_with_the_pipeline(trained, tmp_path):
+    texts = ["good film", "=1+1", "NA", "bad " * 30]
+    lines = [f"00{number};{text};9" for number, text in enumerate(texts)]
+    (tmp_path / "rows.csv").write_text("\r\n".join(["ID;Text;score", *lines]), encoding="utf-8-sig")
+    command("predict", trained, tmp_path / "rows.csv", "--output", tmp_path / "scored.csv")
+    found = tiny.read_csv(tmp_path / "scored.csv")
+    expected = pipeline("multimodal-sarcasm", model=str(trained))(texts)
+    assert [(row["ID"], row["score"]) for row in found] == [(f"00{number}", "9") for number in range(4)]
+    assert [row["Text"].strip() for row in found] == ["good film", "'=1+1", "NA", texts[3].strip()]
+    assert [row["prediction"] for row in found] == [answer["label"] for answer in expected]
+    assert [float(row["camib_score"]) for row in found] == pytest.approx([answer["score"] for answer in expected])
+    assert [row["notes"] for row in found] == ["", "", "", "truncated"]
+
+
+def test_evaluate_repeats_the_runs_test_scores(trained, reviews, tmp_path, capsys):
+    test_ids = {row["id"] for row in tiny.read_csv(trained / "split.csv") if row["split"] == "test"}
+    header, *lines = reviews.read_text().splitlines()
+    (tmp_path / "test.csv").write_text("\n".join([header, *(line for line in lines if line.split(",")[0] in test_ids)]))
+    command("evaluate", trained, tmp_path / "test.csv")
+    found, results = json.loads(capsys.readouterr().out), tiny.results_of(trained)
+    assert found["model"] == pytest.approx(results["test"], abs=1e-5)
+    assert found["debiased"] == pytest.approx(results["test_debiased"], abs=1e-5)
+
+
+def test_calibrate_updates_the_checkpoint_and_its_card(trained, reviews, tmp_path, capsys):
+    folder = shutil.copytree(trained, tmp_path / trained.name)
+    (tmp_path / "words.txt").write_text("Film\nday\n")
+    command("calibrate", folder, reviews, "--tfcd_lexicon", tmp_path / "words.txt", "--tfcd_method", "grid")
+    printed = capsys.readouterr().out
+    assert all(title in printed for title in ("160 rows", "No debiasing", "Tuned threshold", "grid (used)", "Shrunk"))
+    answer = pipeline("multimodal-sarcasm", model=str(folder))("a good film", explain=True)[0]
+    assert answer["explanation"]["masked_text"] == "a good [MASK]"
+    assert "chosen on 160 rows" in (folder / "README.md").read_text()
+    assert (folder / "model.safetensors").read_bytes() == (trained / "model.safetensors").read_bytes()
+
+
+def test_split_writes_a_data_set_that_trains(reviews, quick, tmp_path, capsys):
+    command("split", reviews, "--output_dir", tmp_path / "shifted", "--seed", "3")
+    assert "random" in capsys.readouterr().out
+    corpus = read_corpus(tmp_path / "shifted")
+    assert isinstance(corpus.labels, Labels) and sum(map(len, corpus.splits.values())) == 160
+    command("train", "--dataset", tmp_path / "shifted", "--output_dir", tmp_path / "run", *quick)
+    assert [row["id"] for row in tiny.read_csv(tmp_path / "run/predictions.csv")] == list(corpus.splits["test"]["id"])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("train --dataset mossi", "Unknown dataset 'mossi'.*mosi"),
+        ("train --dataset absent.csv", "absent.csv"),
+        ("train --dataset mosi --data_dir absent", "absent"),
+        ("train --dataset {reviews} --text_backbone ./absent", "Cannot load the text backbone ./absent"),
+        ("train --dataset {reviews} --fold 1", "--fold is for the benchmarks"),
+        ("train --dataset {reviews} --modalities text visual", "visual input, but the data has none"),
+        ("train --dataset {reviews} --vision_backbone any", "does nothing here"),
+        ("train --dataset {reviews} --gradient_accumulation_steps 3", "multiple of 3"),
+        ("train --dataset {reviews} --model_name_or_path {trained} --variant plain", "checkpoint's variant is camib"),
+        ("train --dataset {reviews} --model_name_or_path {backbone}", "--text_backbone"),
+        ("train --dataset {reviews} --output_dir {trained}", "holds a finished run"),
+        ("train --task humor", "labelled for sarcasm"),
+        ("predict ./absent {reviews}", "Cannot load the checkpoint"),
+        ("predict {trained} {reviews} --output {reviews}", "would replace the input"),
+        ("evaluate {trained} absent.csv", "absent.csv"),
+    ],
+)
+def test_a_mistake_ends_in_one_message(arguments, message, reviews, trained, backbone, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit, match=f"^Error: .*{message}"):
+        command(*arguments.format(reviews=reviews, trained=trained, backbone=backbone).split())
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_cut_off_checkpoint_is_an_error(trained, reviews, tmp_path):
+    weights = shutil.copytree(trained, tmp_path / "cut") / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    with pytest.raises(SystemExit, match="Cannot load the checkpoint"):
+        command("predict", weights.parent, reviews)
+
+
+def test_help_does_not_import_torch():
+    script = "import sys, hf_camib_command\ntry: hf_camib_command.main(['--help'])\nexcept SystemExit: print('torch' in sys.modules)"
+    printed = tiny.run_python("-c", script)
+    assert "predict" in printed and printed.endswith("False\n")
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_each_command_has_help(name, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        command(name, "--help")
+    assert COMMANDS[name] in capsys.readouterr().out

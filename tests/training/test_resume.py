@@ -1,0 +1,111 @@
+import errno
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import Trainer
+
+from hf_camib import CamibProcessor
+from hf_camib.training import checkpoints, run
+from tests import tiny
+from tests.tiny import command
+
+
+class Stop(BaseException):
+    pass
+
+
+def fail_on_call(monkeypatch, owner, name, call, error=Stop):
+    original, calls = getattr(owner, name), iter(range(1, 10**6))
+
+    def replacement(*args, **kwargs):
+        if next(calls) == call:
+            raise error
+        return original(*args, **kwargs)
+
+    monkeypatch.setattr(owner, name, replacement)
+
+
+def assert_same_run(found, expected):
+    torch.testing.assert_close(*(load_file(one / "model.safetensors") for one in (found, expected)), atol=0, rtol=0)
+    assert tiny.results_of(found)["test"] == tiny.results_of(expected)["test"]
+    assert sorted(path.name for path in found.iterdir()) == sorted(path.name for path in expected.iterdir())
+
+
+@pytest.fixture(scope="module", params=["", "--use_lora"])
+def unbroken(request, reviews, quick, tmp_path_factory):
+    """A command with dropout and noise on, and the folder that it gives when nothing goes wrong."""
+    flags = f"--num_train_epochs 3 --metric_for_best_model loss {request.param} --output_dir"
+    arguments, folder = ["train", "--dataset", reviews, *quick, *flags.split()], tmp_path_factory.mktemp("unbroken")
+    command(*arguments, folder)
+    assert tiny.results_of(folder)["best_epoch"] == 3
+    return arguments, folder
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "call"),
+    [
+        (Trainer, "training_step", 2),
+        (Trainer, "training_step", 12),
+        (Trainer, "_save_optimizer_and_scheduler", 2),
+        (checkpoints, "mark_whole", 3),
+        (run, "score_run", 1),
+        (CamibProcessor, "save_pretrained", 4),
+    ],
+)
+def test_the_same_command_ends_with_the_same_weights(owner, name, call, unbroken, tmp_path, monkeypatch):
+    arguments, expected = unbroken
+    fail_on_call(monkeypatch, owner, name, call)
+    with pytest.raises(Stop):
+        command(*arguments, tmp_path)
+    assert not (tmp_path / "results.json").exists()
+    command(*arguments, tmp_path)
+    assert_same_run(tmp_path, expected)
+
+
+def test_a_kill_in_the_middle_of_a_file_loses_only_that_checkpoint(unbroken, tmp_path, said):
+    arguments, expected = unbroken
+    script = """
+import os, signal, sys, torch
+from hf_camib_command import main
+save = torch.save
+def save_half(value, path):
+    save(value, path)
+    if str(path).endswith("optimizer.pt") and len(os.listdir(os.path.dirname(os.path.dirname(path)))) > 2:
+        os.truncate(path, 100)
+        os.kill(os.getpid(), signal.SIGKILL)
+torch.save = save_half
+main(sys.argv[1:])
+"""
+    killed = subprocess.run([sys.executable, "-c", script, *map(str, [*arguments, tmp_path])], capture_output=True)
+    assert killed.returncode == -signal.SIGKILL
+    command(*arguments, tmp_path)
+    assert "Resuming from" in said()
+    assert_same_run(tmp_path, expected)
+
+
+def test_a_full_disk_leaves_the_earlier_checkpoint_and_other_runs_cannot_take_it(
+    unbroken, reviews, tmp_path, monkeypatch, said
+):
+    arguments, expected = unbroken
+    folder = tmp_path / "run"
+    fail_on_call(monkeypatch, Trainer, "_save_rng_state", 2, OSError(errno.ENOSPC, "No space left on device"))
+    with pytest.raises(SystemExit, match="No space left"):
+        command(*arguments, folder)
+    with pytest.raises(SystemExit, match=r"lambda1 was 0\.2 and is now 0\.9"):
+        command(*arguments, folder, "--lambda1", "0.9")
+    (tmp_path / "other.csv").write_text(reviews.read_text() + "extra,a bad film,0\n")
+    with pytest.raises(SystemExit, match="fingerprint was"):
+        command(*arguments, folder, "--dataset", tmp_path / "other.csv")
+    command(*arguments, folder)
+    assert "Resuming from" in said()
+    assert_same_run(folder, expected)
+
+
+def test_a_diverged_run_leaves_no_model(reviews, quick, tmp_path):
+    with pytest.raises(SystemExit, match="loss is not finite, first in"):
+        command("train", "--dataset", reviews, "--output_dir", tmp_path, *quick, "--head_learning_rate", "1e30")
+    assert [path.name for path in tmp_path.iterdir()] == ["checkpoints"]

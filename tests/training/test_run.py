@@ -1,0 +1,141 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from sklearn.metrics import accuracy_score, f1_score
+from transformers import AutoModelForSequenceClassification, pipeline
+
+from hf_camib import load_benchmark
+from hf_camib.training.arguments import Settings
+from tests import tiny
+from tests.tiny import command
+
+
+def write_rows(path, rows):
+    path.write_text("\n".join(json.dumps(row, default=np.ndarray.tolist) for row in rows))
+    return path
+
+
+def test_the_folder_holds_results_that_its_predictions_bear_out(trained):
+    results, rows = tiny.results_of(trained), tiny.read_csv(trained / "predictions.csv")
+    labels = [row["label"] for row in rows]
+    assert results["test"]["accuracy"] == accuracy_score(labels, [row["prediction"] for row in rows]) > 0.9
+    debiased = f1_score(labels, [row["prediction_debiased"] for row in rows], pos_label="sarcastic")
+    assert results["test_debiased"]["f1"] == pytest.approx(debiased)
+    history = [entry["eval_f1_macro"] for entry in results["history"] if "eval_f1_macro" in entry]
+    assert results["validation"]["f1_macro"] == pytest.approx(max(history))
+    assert results["best_epoch"] == history.index(max(history)) + 1
+    assert not (trained / "checkpoints").exists()
+
+
+def test_the_demo_needs_the_words_and_the_delivery(tmp_path, capsys):
+    command("train", "--output_dir", tmp_path / "full", "--disable_tqdm", "true")
+    assert "majority" in capsys.readouterr().out
+    command("train", "--output_dir", tmp_path / "text", "--disable_tqdm", "true", "--modalities", "text")
+    assert tiny.results_of(tmp_path / "full")["test"]["accuracy"] > 0.9
+    assert tiny.results_of(tmp_path / "text")["test"]["accuracy"] < 0.65
+
+
+def test_a_recipe_yields_to_the_settings_file_and_both_to_flags(tmp_path):
+    paper = {"batch_size": 32, "num_train_epochs": 15, "learning_rate": 1e-5, "dropout": 0.1, "fusion_size": 512}
+    assert (
+        paper.items() | {("lambda1", 1.0), ("lambda2", 0.7), ("beta", 1e-2)}
+        <= Settings({"dataset": "mosei"}).values.items()
+    )
+    (tmp_path / "found.json").write_text('{"lambda1": 0.4, "lambda2": 0.5}')
+    settings = Settings({"dataset": "mosei", "settings": str(tmp_path / "found.json"), "lambda2": 0.0})
+    assert (settings.model.lambda1, settings.model.lambda2, settings.model.beta) == (0.4, 0.0, 1e-2)
+    assert Settings({"seed": 1}).output_dir != Settings({"seed": 2}).output_dir
+    assert Settings({"seed": 1}).output_dir == Settings({"seed": 1, "overwrite": True}).output_dir
+
+
+@pytest.mark.parametrize("same_labels", [True, False])
+def test_going_on_from_a_checkpoint_keeps_all_but_a_head_for_other_labels(same_labels, trained, reviews, tmp_path):
+    table = reviews if same_labels else write_rows(tmp_path / "scores.jsonl", tiny.examples(40, (), classes=None))
+    flags = [] if same_labels else ["--label_range", "-3", "3"]
+    still = ["--learning_rate", "1e-12", "--head_learning_rate", "1e-12", "--num_train_epochs", "1", "--no_debias"]
+    command(
+        "train", "--dataset", table, "--model_name_or_path", trained, "--output_dir", tmp_path / "on", *still, *flags
+    )
+    before, after = (AutoModelForSequenceClassification.from_pretrained(one) for one in (trained, tmp_path / "on"))
+    assert after.config.tfcd is None
+    assert (after.config.num_labels, after.config.task) == ((2, "sarcasm") if same_labels else (1, None))
+    for name, weight in before.state_dict().items():
+        if same_labels or "head" not in name:
+            torch.testing.assert_close(after.state_dict()[name], weight)
+
+
+@pytest.mark.parametrize(
+    ("flags", "modalities", "rows"),
+    [
+        ("", ["text", "acoustic"], 60),
+        ("--modalities text visual --on_missing blank", ["text", "visual"], 60),
+        ("--modalities text visual --on_missing skip", ["text", "visual"], 45),
+        ("--modalities text --rows_with visual", ["text"], 45),
+        ("--modalities text visual", None, None),
+    ],
+)
+def test_a_modality_that_some_rows_lack(flags, modalities, rows, quick, tmp_path, said):
+    examples = tiny.examples(60)
+    for example in examples[::4]:
+        del example["visual"]
+    arguments = [
+        "train",
+        "--dataset",
+        write_rows(tmp_path / "rows.jsonl", examples),
+        "--output_dir",
+        tmp_path / "run",
+        *quick,
+    ]
+    if modalities is None:
+        with pytest.raises(SystemExit, match=r"45 of 60 rows have visual.*--on_missing"):
+            command(*arguments, *flags.split())
+        return
+    command(*arguments, *flags.split())
+    results = tiny.results_of(tmp_path / "run")
+    assert (results["settings"]["modalities"], sum(results["data"]["rows"].values())) == (modalities, rows)
+    assert flags or "45 of 60 rows have visual input, so it is left out" in said()
+
+
+def test_balanced_classes_get_equal_total_weight(quick, tmp_path):
+    rows = [row | {"label": int(number % 5 == 0)} for number, row in enumerate(tiny.examples(100, ()))]
+    command(
+        "train",
+        "--dataset",
+        write_rows(tmp_path / "rows.jsonl", rows),
+        "--balance_classes",
+        "--output_dir",
+        tmp_path / "run",
+        *quick,
+    )
+    weights = json.loads((tmp_path / "run/config.json").read_text())["class_weights"]
+    assert weights == pytest.approx([1 / (2 * 0.8), 1 / (2 * 0.2)], rel=0.05)
+
+
+def test_a_dry_run_shows_the_data_and_writes_nothing(reviews, quick, tmp_path, capsys, said):
+    command("train", "--dataset", reviews, "--dry_run", "--max_length", "6", "--output_dir", tmp_path / "run", *quick)
+    shown = capsys.readouterr().out
+    assert "Cut to 6 tokens" in shown and "validation" in shown
+    assert "text alone" in said()
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_overwrite_replaces_the_run_and_leaves_other_files(trained, reviews, quick, tmp_path):
+    folder = shutil.copytree(trained, tmp_path / "run")
+    (folder / "notes.txt").write_text("mine")
+    command("train", "--dataset", reviews, "--output_dir", folder, "--variant", "plain", "--overwrite", *quick)
+    assert tiny.results_of(folder)["settings"]["variant"] == "plain"
+    assert (folder / "notes.txt").read_text() == "mine"
+
+
+def test_three_real_modalities_train_and_predict_split_by_video(shared_data, quick, tmp_path):
+    command("train", "--dataset", "mosi", "--data_dir", shared_data / "mosi-aligned", "--output_dir", tmp_path, *quick)
+    videos = {(row["id"].split("[")[0].split("$")[0], row["split"]) for row in tiny.read_csv(tmp_path / "split.csv")}
+    assert len(videos) == 10 and len({split for _, split in videos}) == 3
+    (rows,) = load_benchmark("mosi", shared_data / "mosi-aligned").values()
+    answers = dict(zip(rows["id"], pipeline("multimodal-sentiment", model=str(tmp_path))(rows), strict=True))
+    for row in tiny.read_csv(tmp_path / "predictions.csv"):
+        assert "missing" not in answers[row["id"]]
+        assert answers[row["id"]]["score"] == pytest.approx(float(row["prediction_debiased"]), abs=1e-5)
