@@ -14,6 +14,7 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
 from hf_camib import CamibConfig, CamibForSequenceClassification, CamibProcessor, load_benchmark
 from hf_camib.example import Example, each_example, words_of
+from hf_camib.media import MediaSettings
 from hf_camib.training.small_backbone import DEBERTA_V3_SETTINGS
 
 DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
@@ -49,9 +50,9 @@ def real_rows(data: Path, dataset: str, split: str) -> list[Example]:
 
 
 def build(
-    backbone: str, rows: Sequence[Example], max_length: int, **settings: Any
+    backbone: str, rows: Sequence[Example], max_length: int, media: MediaSettings | None = None, **settings: Any
 ) -> tuple[CamibForSequenceClassification, CamibProcessor]:
-    processor = CamibProcessor.fit(AutoTokenizer.from_pretrained(TOKENIZER), rows, max_length=max_length)
+    processor = CamibProcessor.fit(AutoTokenizer.from_pretrained(TOKENIZER), rows, max_length=max_length, media=media)
     torch.manual_seed(0)
     config = CamibConfig(text_config=backbone_config(backbone), streams=processor.stream_shapes, **settings)
     return CamibForSequenceClassification(config).to(DEVICE), processor

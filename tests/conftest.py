@@ -63,9 +63,9 @@ def trained(reviews, quick, tmp_path_factory):
 
 @pytest.fixture
 def said(caplog):
-    """What the library has told its user so far, as a function."""
+    """What the library tells its user; its logger does not propagate to pytest's."""
     from hf_camib.messages import logger
 
     logger.addHandler(caplog.handler)
-    yield lambda: caplog.text
+    yield caplog
     logger.removeHandler(caplog.handler)

@@ -91,7 +91,13 @@ def test_a_cut_off_checkpoint_is_an_error(trained, reviews, tmp_path):
 
 
 def test_help_does_not_import_torch():
-    script = "import sys, hf_camib_command\ntry: hf_camib_command.main(['--help'])\nexcept SystemExit: print('torch' in sys.modules)"
+    script = """
+import sys, hf_camib_command
+try:
+    hf_camib_command.main(["--help"])
+except SystemExit:
+    print("torch" in sys.modules)
+"""
     printed = tiny.run_python("-c", script)
     assert "predict" in printed and printed.endswith("False\n")
 

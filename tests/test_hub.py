@@ -38,7 +38,8 @@ def attempt(name, *arguments):
 
 attempt("no token", *train, "--output_dir", "no-token", "--push_to_hub", "--hub_model_id", "org/never")
 publishing = ["--push_to_hub", "--hub_token", token, "--hub_model_id"]
-main([*train, "--output_dir", "run", "--use_lora", *publishing, "org/run", "--hub_private_repo", "--hub_revision", "v1"])
+privately = ["--hub_private_repo", "--hub_revision", "v1"]
+main([*train, "--output_dir", "run", "--use_lora", *publishing, "org/run", *privately])
 attempt("full", *train, "--output_dir", "kept", *publishing, "org/full")
 main(["push", trained, "org/command", "--token", token])
 main(["push", edited, "org/private", "--token", token, "--private", "--revision", "v2"])
@@ -52,7 +53,8 @@ detect.processor.push_to_hub("org/stock", token=token)
 arguments = TrainingArguments(
     "trainer", push_to_hub=True, hub_model_id="org/trainer", hub_token=token, save_steps=1, max_steps=2, use_cpu=True
 )
-trainer = CamibTrainer(detect.model, arguments, processing_class=detect.processor, train_dataset=[{"text": "a", "label": 1}])
+rows = [{"text": "a", "label": 1}]
+trainer = CamibTrainer(detect.model, arguments, processing_class=detect.processor, train_dataset=rows)
 trainer.train()
 trainer.push_to_hub()
 json.dump(errors, open("errors.json", "w"))

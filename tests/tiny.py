@@ -83,3 +83,8 @@ def read_csv(path):
 
 def results_of(folder):
     return json.loads((folder / "results.json").read_text())
+
+
+def write_rows(path, rows):
+    path.write_text("\n".join(json.dumps(row, default=np.ndarray.tolist) for row in rows))
+    return path

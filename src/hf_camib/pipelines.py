@@ -27,9 +27,11 @@ class CamibPipeline(Pipeline):
         batch_size: The most rows in a batch. By default, as many as suit the device.
     """
 
+    model: CamibForSequenceClassification
     model_task: ClassVar[str | None] = None
-    _load_processor = True
-    _load_tokenizer = _load_image_processor = _load_video_processor = _load_feature_extractor = False
+    _load_processor = True  # type: ignore[assignment]
+    _load_tokenizer = _load_image_processor = False  # type: ignore[assignment]
+    _load_video_processor = _load_feature_extractor = False  # type: ignore[assignment]
 
     def __init__(self, model: Any, processor: Any = None, **kwargs: Any) -> None:
         if not isinstance(model, CamibForSequenceClassification):
@@ -50,7 +52,7 @@ class CamibPipeline(Pipeline):
     def _sanitize_parameters(self, **settings: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
         if unknown := set(settings) - {"top_k", "debias", "explain"}:
             raise InputError(f"Unknown setting {min(unknown)!r}. Expected top_k, debias, explain or batch_size.")
-        forward = {name: settings[name] for name in ("debias", "explain") if name in settings}
+        forward = {name: value for name, value in settings.items() if name != "top_k"}
         return {}, forward, {"top_k": settings["top_k"]} if "top_k" in settings else {}
 
     def __call__(self, inputs: Any, *, batch_size: int | None = None, **settings: Any) -> Any:  # type: ignore[override]

@@ -83,7 +83,7 @@ main(sys.argv[1:])
     killed = subprocess.run([sys.executable, "-c", script, *map(str, [*arguments, tmp_path])], capture_output=True)
     assert killed.returncode == -signal.SIGKILL
     command(*arguments, tmp_path)
-    assert "Resuming from" in said()
+    assert "Resuming from" in said.text
     assert_same_run(tmp_path, expected)
 
 
@@ -101,7 +101,7 @@ def test_a_full_disk_leaves_the_earlier_checkpoint_and_other_runs_cannot_take_it
     with pytest.raises(SystemExit, match="fingerprint was"):
         command(*arguments, folder, "--dataset", tmp_path / "other.csv")
     command(*arguments, folder)
-    assert "Resuming from" in said()
+    assert "Resuming from" in said.text
     assert_same_run(folder, expected)
 
 

@@ -1,7 +1,6 @@
 import json
 import shutil
 
-import numpy as np
 import pytest
 import torch
 from sklearn.metrics import accuracy_score, f1_score
@@ -10,12 +9,7 @@ from transformers import AutoModelForSequenceClassification, pipeline
 from hf_camib import load_benchmark
 from hf_camib.training.arguments import Settings
 from tests import tiny
-from tests.tiny import command
-
-
-def write_rows(path, rows):
-    path.write_text("\n".join(json.dumps(row, default=np.ndarray.tolist) for row in rows))
-    return path
+from tests.tiny import command, write_rows
 
 
 def test_the_folder_holds_results_that_its_predictions_bear_out(trained):
@@ -96,7 +90,7 @@ def test_a_modality_that_some_rows_lack(flags, modalities, rows, quick, tmp_path
     command(*arguments, *flags.split())
     results = tiny.results_of(tmp_path / "run")
     assert (results["settings"]["modalities"], sum(results["data"]["rows"].values())) == (modalities, rows)
-    assert flags or "45 of 60 rows have visual input, so it is left out" in said()
+    assert flags or "45 of 60 rows have visual input, so it is left out" in said.text
 
 
 def test_balanced_classes_get_equal_total_weight(quick, tmp_path):
@@ -118,7 +112,7 @@ def test_a_dry_run_shows_the_data_and_writes_nothing(reviews, quick, tmp_path, c
     command("train", "--dataset", reviews, "--dry_run", "--max_length", "6", "--output_dir", tmp_path / "run", *quick)
     shown = capsys.readouterr().out
     assert "Cut to 6 tokens" in shown and "validation" in shown
-    assert "text alone" in said()
+    assert "text alone" in said.text
     assert list(tmp_path.iterdir()) == []
 
 

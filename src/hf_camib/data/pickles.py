@@ -7,7 +7,7 @@ import math
 import pickle
 from collections import OrderedDict, defaultdict
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -98,7 +98,14 @@ ALLOWED = {
 }
 
 
-class _Unpickler(pickle.Unpickler):
+class _Unpickler(pickle._Unpickler):
+    """Built on the Python unpickler, since the C one fills as much memory as a few damaged bytes ask for."""
+
+    def _load_bytearray(self: Any) -> None:
+        self.append(bytearray(self.read(int.from_bytes(self.read(8), "little"))))
+
+    dispatch: ClassVar = {**pickle._Unpickler.dispatch, pickle.BYTEARRAY8[0]: _load_bytearray}
+
     def find_class(self, module: str, name: str) -> Any:
         key = f"{module}.{name}".replace("numpy._core", "numpy.core").replace("__builtin__", "builtins")
         if key not in ALLOWED:

@@ -2,7 +2,7 @@
 
 from dataclasses import field
 from os import PathLike
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.configuration_utils import SubConfigSpec
@@ -56,6 +56,10 @@ class CamibConfig(LoadedThroughShim, PreTrainedConfig):
     sub_configs_defaults = {"text_config": SubConfigSpec(AutoConfig, "deberta-v2")}  # noqa: RUF012
     keys_to_ignore_at_inference = ["loss_terms", "causal_share"]  # noqa: RUF012
 
+    if TYPE_CHECKING:  # Both are set by the time that a config exists.
+        num_labels: int
+        id2label: dict[int, str]
+
     text_config: Any = None
     text_backbone: str | None = None
     streams: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -86,7 +90,7 @@ class CamibConfig(LoadedThroughShim, PreTrainedConfig):
             self.problem_type = "regression"
             self.id2label = {0: "score"}
         super().__post_init__(**kwargs)
-        self.label2id = {name: index for index, name in self.id2label.items()}
+        self.label2id = {name: index for index, name in enumerate(self.labels.names)} or {"score": 0}
         self._check_settings()
 
     def _check_settings(self) -> None:
@@ -116,7 +120,7 @@ class CamibConfig(LoadedThroughShim, PreTrainedConfig):
     def labels(self) -> Labels:
         if self.label_range is not None:
             return Labels(range=(self.label_range[0], self.label_range[1]))
-        return Labels(names=tuple(name for _, name in sorted((self.id2label or {}).items())))
+        return Labels(names=tuple(name for _, name in sorted(self.id2label.items())))
 
     @property
     def parts(self) -> frozenset[str]:

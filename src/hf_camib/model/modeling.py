@@ -1,9 +1,10 @@
 """The CaMIB model: bottlenecks, fusion, the causal mask and one shared head, on a pretrained text encoder."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -112,7 +113,8 @@ class CamibForSequenceClassification(LoadedThroughShim, PreTrainedModel):
                     f"it, call CamibForSequenceClassification.from_backbone({str(name)!r}), or pass --text_backbone."
                 )
         wants_report = kwargs.pop("output_loading_info", False)
-        model, report = super().from_pretrained(name, *args, output_loading_info=True, **kwargs)
+        loaded: Any = super().from_pretrained(name, *args, output_loading_info=True, **kwargs)
+        model, report = loaded
         _refuse_missing(name, report["missing_keys"])
         return (model, report) if wants_report else model
 
@@ -195,7 +197,7 @@ class CamibForSequenceClassification(LoadedThroughShim, PreTrainedModel):
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """Eq. 2 to 4: the (tokens, modalities, d) latents, and each modality's own task loss and KL."""
         latents, terms = [], {}
-        for name, bottleneck in self.bottlenecks.items():
+        for name, bottleneck in cast(Mapping[str, Bottleneck], self.bottlenecks).items():
             latent = mean = bottleneck.mean(tokens[name])
             if "bottleneck" in self.config.parts and (self.training or targets is not None):
                 log_variance = bottleneck.log_variance(tokens[name]).clamp(max=_LOG_VARIANCE_LIMIT)
@@ -229,7 +231,7 @@ class CamibForSequenceClassification(LoadedThroughShim, PreTrainedModel):
         return torch.stack([weights.get(name, 1.0) * term for name, term in terms.items()]).sum(0)
 
     def _predict(self, pooled: Tensor) -> Tensor:
-        return self.head(pooled.to(self.head[0].weight.dtype)).float()
+        return self.head(pooled.to(self.dtype)).float()
 
     def _class_weights(self) -> Tensor | None:
         weights = self.config.class_weights

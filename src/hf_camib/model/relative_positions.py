@@ -1,6 +1,7 @@
 """DeBERTa's disentangled attention terms, from only the relative positions that a length can reach."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +22,7 @@ def _reachable_rows(length: int, buckets: int, farthest: int, span: int, device:
         return slice(int(rows[0]), int(rows[-1]) + 1), (rows - rows[0]).to(device, non_blocking=True)
 
 
-def project_positions(attention: nn.Module, table: Tensor, length: int, cache: WeightCache | None) -> dict[str, Tensor]:
+def project_positions(attention: Any, table: Tensor, length: int, cache: WeightCache | None) -> dict[str, Tensor]:
     """A layer's position keys ("c2p") and queries ("p2c") for offsets -length to length: (2 * length + 1, width)."""
     run, places = _reachable_rows(
         length, attention.position_buckets, attention.max_relative_positions, attention.pos_ebd_size, table.device
@@ -32,7 +33,7 @@ def project_positions(attention: nn.Module, table: Tensor, length: int, cache: W
         if term in attention.pos_att_type:
             layer = getattr(attention, name if attention.share_att_key else f"pos_{name}")
             if cache is not None and type(layer) is nn.Linear:  # An adapter can be switched with no change of weights.
-                rows = cache.get((layer, term), lambda layer=layer: layer(table))[run]  # type: ignore[misc]
+                rows = cache.get((layer, term), partial(layer, table))[run]
             else:
                 rows = layer(reachable)
             projected[term] = rows.index_select(0, places)

@@ -4,9 +4,10 @@ The encoder's own sub-modules do the work, so its weights, names, adapters and c
 """
 
 from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from hf_camib.model.functional import attention, dropout, linear, padding_bias
@@ -30,7 +31,7 @@ def encode_stock(backbone: PreTrainedModel, input_ids: Tensor, type_ids: Tensor 
 
 
 def encode_packed(
-    backbone: PreTrainedModel, input_ids: Tensor, type_ids: Tensor | None, packing: Packing, cache: WeightCache
+    backbone: Any, input_ids: Tensor, type_ids: Tensor | None, packing: Packing, cache: WeightCache
 ) -> Tensor:
     """The same as `encode_stock`, with no work on padding outside the attention product."""
     encoder = backbone.encoder
@@ -53,7 +54,7 @@ def encode_packed(
 
 
 def _run_layer(
-    layer: nn.Module, packing: Packing, constants: WeightCache | None, hidden: Tensor, table: Tensor | None
+    layer: Any, packing: Packing, constants: WeightCache | None, hidden: Tensor, table: Tensor | None
 ) -> Tensor:
     attended = _self_attention(layer.attention.self, packing, constants, hidden, table)
     hidden = _add_and_norm(layer.attention.output, constants, attended, hidden)
@@ -61,12 +62,12 @@ def _run_layer(
     return _add_and_norm(layer.output, constants, widened, hidden)
 
 
-def _add_and_norm(block: nn.Module, constants: WeightCache | None, update: Tensor, residual: Tensor) -> Tensor:
+def _add_and_norm(block: Any, constants: WeightCache | None, update: Tensor, residual: Tensor) -> Tensor:
     return block.LayerNorm(dropout(linear(update, block.dense, constants), block.dropout) + residual)
 
 
 def _self_attention(
-    block: nn.Module, packing: Packing, constants: WeightCache | None, hidden: Tensor, table: Tensor | None
+    block: Any, packing: Packing, constants: WeightCache | None, hidden: Tensor, table: Tensor | None
 ) -> Tensor:
     is_deberta = hasattr(block, "query_proj")
     layers = (
@@ -81,8 +82,8 @@ def _self_attention(
         if positions:
             scores = position_scores(query, key, positions, scale)
             bias = scores if bias is None else scores + bias
-        by_head = [tensor.transpose(1, 2) for tensor in (query, key, value)]
-        return attention(*by_head, bias=bias, scale=scale, drop=block.dropout).transpose(1, 2)  # type: ignore[misc]
+        query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
+        return attention(query, key, value, bias, scale, block.dropout).transpose(1, 2)
 
     projected = (linear(hidden, layer, constants).unflatten(1, (block.num_attention_heads, -1)) for layer in layers)
     return packing.attend(attend, *projected).flatten(1)

@@ -101,7 +101,7 @@ class CamibProcessor(LoadedThroughShim, ProcessorMixin):
         sources = sorted({row["feature_source"] for row in rows if "feature_source" in row}) if streams else []
         if len(sources) > 1:
             raise InputError(f"The training rows mix features from {' and '.join(sources)}. Train on one kind.")
-        return cls(tokenizer, max_length, streams, sources[0] if sources else None, media and asdict(media))
+        return cls(tokenizer, max_length, streams, sources[0] if sources else None, asdict(media) if media else None)
 
     @property
     def stream_shapes(self) -> dict[str, dict[str, Any]]:

@@ -52,7 +52,8 @@ def diagnose(predictor: Predictor, splits: Splits) -> dict[str, Any]:
 @torch.no_grad()
 def _disentangled(predictor: Predictor, examples: list[Example]) -> tuple[NDArray, ...]:
     """Each row's pooled Zc and Zs, and a histogram of its mask."""
-    model, seen = predictor.model.eval(), []
+    model = predictor.model.eval()
+    seen: list[tuple[torch.Tensor, torch.Tensor]] = []
     assert model.mask_generator is not None
 
     def run(rows: list[Encoded]) -> list[tuple[NDArray, ...]]:

@@ -67,7 +67,7 @@ def search(arguments: SearchArguments, flags: Mapping[str, Any]) -> None:
         chosen = {name: trial.suggest_categorical(name, values) for name, values in space.items()}
         run = prepare(Settings({**flags, **chosen, "output_dir": str(folder / ".trial"), "overwrite": True}))
         try:
-            best = fit(run).state.best_metric
+            best: Any = fit(run).state.best_metric
         except NonFiniteLossError as error:
             logger.info(f"Trial {trial.number + 1} diverged with {chosen}")
             raise optuna.TrialPruned from error

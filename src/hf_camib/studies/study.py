@@ -32,7 +32,7 @@ def run_study(arguments: StudyArguments, flags: Mapping[str, Any]) -> None:
         raise InputError(f"A study does not take --{name}. Use {_INSTEAD[name]}.")
     base = Settings(flags)
     folder = Path(flags.get("output_dir") or f"{base.output_dir}-study")
-    folds = arguments.folds or [base.data.fold]
+    folds: list[int | None] = [*arguments.folds] if arguments.folds else [base.data.fold]
     corpora = {fold: load_corpus(replace(base.data, fold=fold), base.rows.task) for fold in folds}
     corpus = corpora[folds[0]]
     rows = choose_rows(corpus, base.rows, seed=0, earlier=None)

@@ -62,7 +62,7 @@ def train(flags: Mapping[str, Any]) -> None:
         print_scores(scored.scores, run.corpus.labels)
         logger.info(f"Saved the checkpoint in {run.folder.path}")
         if publishes:
-            options = {"private": arguments.hub_private_repo, "revision": arguments.hub_revision}
+            options: dict[str, Any] = {"private": arguments.hub_private_repo, "revision": arguments.hub_revision}
             logger.info(f"Published {hub.publish(model, processor, repo_id, token=arguments.hub_token, **options)}")
     trainer.accelerator.wait_for_everyone()
 

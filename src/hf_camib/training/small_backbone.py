@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from transformers import BertTokenizer, DebertaV2Config, DebertaV2Model
 
 _SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 
 # DeBERTa-v3's attention, as its published configuration has it.
-DEBERTA_V3_SETTINGS = {
+DEBERTA_V3_SETTINGS: dict[str, Any] = {
     "relative_attention": True,
     "position_buckets": 256,
     "norm_rel_ebd": "layer_norm",

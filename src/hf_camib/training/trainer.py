@@ -44,6 +44,7 @@ class CamibTrainer(Trainer):
 
     model: CamibForSequenceClassification
     processing_class: CamibProcessor
+    train_dataset: Any
 
     def __init__(
         self,
@@ -101,7 +102,7 @@ class CamibTrainer(Trainer):
         if not self.train_dataset or not all("label" in row for row in self.train_dataset):
             raise InputError("Training needs a train_dataset in which every example has a 'label'.")
         if resume_from_checkpoint is True:
-            found = checkpoints.last_whole(Path(self.args.output_dir))
+            found = checkpoints.last_whole(Path(str(self.args.output_dir)))
             resume_from_checkpoint = None if found is None else str(found)
         self._training_log = LossLog()
         with reusing_memory(), ExitStack() as stack:
@@ -126,7 +127,7 @@ class CamibTrainer(Trainer):
                     rate = (None if weight in backbone else self.head_learning_rate) or self.args.learning_rate
                     decay = self.args.weight_decay if name in decaying and weight not in table else 0.0
                     groups.setdefault((rate, decay), []).append(weight)
-            kind, settings = self.optimizer_cls_and_kwargs or self.get_optimizer_cls_and_kwargs(self.args, model)
+            kind, settings = self.optimizer_cls_and_kwargs or self.get_optimizer_cls_and_kwargs(self.args, self.model)
             self.optimizer = kind(
                 [{"params": weights, "lr": rate, "weight_decay": decay} for (rate, decay), weights in groups.items()],
                 **settings,
@@ -144,7 +145,9 @@ class CamibTrainer(Trainer):
         optimizer.grad_scale = ((norm + 1e-6) / self.args.max_grad_norm).clamp(min=1)  # type: ignore[union-attr]
         return norm
 
-    def compute_loss(self, model: nn.Module, inputs: Any, return_outputs: bool = False, **kwargs: Any) -> Any:
+    def compute_loss(
+        self, model: nn.Module, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
         outputs = model(**inputs)
         if self.model.training:
             self._training_log.add(outputs.loss_terms)
@@ -152,12 +155,14 @@ class CamibTrainer(Trainer):
             self._evaluation_log.add(self.accelerator.gather_for_metrics(outputs.loss_terms))
         return (outputs.loss, outputs) if return_outputs else outputs.loss
 
-    def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> EvalLoopOutput:
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> EvalLoopOutput:
         self._training_log.check(self.accelerator.gather)
         self._evaluation_log = LossLog()
-        output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
+        output = super().evaluation_loop(*args, **kwargs)
+        assert output.metrics is not None
+        prefix = kwargs.get("metric_key_prefix", "eval")
         for name, value in self._evaluation_log.flush().items():
-            output.metrics[f"{metric_key_prefix}_loss" + ("" if name == "total" else f"_{name}")] = value
+            output.metrics[f"{prefix}_loss" + ("" if name == "total" else f"_{name}")] = value
         return output
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
@@ -173,8 +178,9 @@ class CamibTrainer(Trainer):
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Tensor] | None = None) -> None:
         """Unlike the stock method, writes no pickle of the arguments, which would hold the Hub token."""
         if self.args.should_save:
-            self.model.save_pretrained(output_dir or self.args.output_dir, state_dict=state_dict)
-            self.processing_class.save_pretrained(output_dir or self.args.output_dir)
+            folder = str(output_dir or self.args.output_dir)
+            self.model.save_pretrained(folder, state_dict=state_dict)
+            self.processing_class.save_pretrained(folder)
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         self._training_log.check(self.accelerator.gather)
@@ -217,7 +223,7 @@ class CamibTrainer(Trainer):
 
 
 def repo_id_of(args: TrainingArguments) -> str:
-    return args.hub_model_id or Path(args.output_dir).resolve().name
+    return args.hub_model_id or Path(str(args.output_dir)).resolve().name
 
 
 def _make_safe(args: TrainingArguments) -> None:

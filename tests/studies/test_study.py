@@ -1,0 +1,166 @@
+import json
+import re
+import xml.etree.ElementTree as ElementTree
+from base64 import b64decode
+
+import numpy as np
+import pytest
+from scipy import stats
+from sklearn.linear_model import RidgeCV
+from sklearn.preprocessing import StandardScaler
+
+from hf_camib import Labels
+from hf_camib.prediction import Predictor
+from hf_camib.studies import study
+from hf_camib.studies.diagnostics import linear_probe, telling_words
+from hf_camib.studies.findings import paired_bootstrap
+from hf_camib.studies.plan import StudyArguments, plan_arms
+from hf_camib.studies.search import SPACE
+from tests import tiny
+from tests.tiny import command
+
+MARKUP = "<script>alert($x$)</script>|"
+
+
+@pytest.fixture(scope="module")
+def studied(quick, tmp_path_factory):
+    """A study of generated rows whose label shows in the visual stream alone."""
+    folder, rows = tmp_path_factory.mktemp("study"), tiny.examples(150, ["visual"])
+    for row in rows:
+        row["visual"] += 8 * row["label"]
+        row["label"] = MARKUP if row["label"] else "other"
+    tiny.write_rows(folder / "rows.jsonl", rows)
+    arguments = [
+        "study",
+        "--dataset",
+        folder / "rows.jsonl",
+        "--positive_label",
+        MARKUP,
+        "--output_dir",
+        folder,
+        *quick,
+    ]
+    arguments += ["--seeds", "0", "1", "--presets", "tfcd", "--vary", "lambda1=0.5"]
+    command(*arguments)
+    tables = {table["title"]: table["rows"] for table in json.loads((folder / "report.json").read_text())}
+    return folder, arguments, tables
+
+
+def test_the_tables_summarise_the_runs_own_results(studied):
+    folder, _, tables = studied
+    names = ["plain text+visual", "camib text+visual", "plain text", "camib text", "camib text+visual lambda1=0.5"]
+    assert [row["Arm"] for row in tables["Test"]] == names
+    for row in tables["Test"]:
+        runs = (folder / "runs" / row["Arm"].replace(" ", "-")).iterdir()
+        found = [tiny.results_of(run)["test"]["f1_macro"] for run in runs]
+        assert row["f1_macro"] == pytest.approx({"mean": np.mean(found), "sd": np.std(found, ddof=1)})
+    assert all(row["accuracy"]["low"] > 0 for row in tables["Change from text alone"])
+    assert not list(folder.rglob("*.safetensors")) and not list(folder.rglob("checkpoints"))
+
+
+def test_diagnostics_find_the_modality_that_holds_the_label(studied):
+    tables = studied[2]
+    text, visual = (row for row in tables["Reliance on each modality"] if row["Arm"] == "camib text+visual")
+    assert min(text["Blanked"], text["Shuffled"]) > 0.85 > max(visual["Blanked"], visual["Shuffled"])
+    probes = {row["Arm"]: row["accuracy from Zc"] for row in tables["Probes and bottlenecks"]}
+    assert probes["camib text+visual"] > 0.9 > probes["camib text"]
+    ablations = {row["Ablation"]: row["ece"] for row in tables["TFCD's ablations"] if row["Arm"] == "camib text"}
+    assert len(ablations) == 7
+    for title, name in (("Test", "No debiasing"), ("Test with TFCD", "TFCD")):
+        assert ablations[name] == pytest.approx(tables[title][3]["ece"]["mean"], abs=1e-3)
+
+
+def test_the_page_stands_alone_and_users_text_stays_text(studied):
+    page = (studied[0] / "report.html").read_text()
+    assert "<script" not in page and "&lt;script&gt;alert($x$)" in page
+    sources = re.findall(r'(?:src|href)="([^"]*)"', page)
+    plots = [ElementTree.fromstring(b64decode(one.removeprefix("data:image/svg+xml;base64,"))) for one in sources]
+    assert len(plots) == 6
+    assert MARKUP[:20] in "".join(plots[1].itertext())
+    assert r"\<script\>alert($x$)\</script\>\|" in (studied[0] / "report.md").read_text()
+
+
+def test_a_study_repeats_only_unfinished_runs_and_refuses_other_settings(studied, monkeypatch):
+    folder, arguments, _ = studied
+    before, made, run = (folder / "report.json").read_text(), [], study._run
+    monkeypatch.setattr(study, "_run", lambda settings, *rest: made.append(settings.output_dir) or run(settings, *rest))
+    lost = folder / "runs/camib-text/seed-1"
+    for path in lost.iterdir():
+        path.unlink()
+    command(*arguments)
+    assert made == [lost]
+    assert (folder / "report.json").read_text() == before
+    with pytest.raises(SystemExit, match=r"dropout was 0\.1 and is now 0\.3"):
+        command(*arguments, "--dropout", "0.3")
+
+
+def test_folds_are_pooled_and_a_run_equals_the_same_single_run(shared_data, quick, tmp_path):
+    flags = ["--dataset", "mustard", "--data_dir", shared_data / "mustard", *quick, "--no_debias", "--no_use_context"]
+    command("study", *flags, "--seeds", "5", "--folds", "0", "1", "--output_dir", tmp_path)
+    command("train", *flags, "--seed", "5", "--fold", "1", "--output_dir", tmp_path / "single")
+    runs = [tiny.read_csv(tmp_path / f"runs/camib-text/seed-5-fold-{fold}/predictions.csv") for fold in (0, 1)]
+    assert runs[1] == tiny.read_csv(tmp_path / "single/predictions.csv")
+    accuracy = json.loads((tmp_path / "report.json").read_text())[0]["rows"][1]["accuracy"]["mean"]
+    assert accuracy == pytest.approx(np.mean([row["label"] == row["prediction"] for rows in runs for row in rows]))
+
+
+def test_scores_are_reported_and_plotted(quick, tmp_path):
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", tiny.examples(60, (), classes=None))
+    command("study", "--dataset", rows, "--label_range", "-3", "3", *quick, "--seeds", "0", "--output_dir", tmp_path)
+    change = json.loads((tmp_path / "report.json").read_text())[1]["rows"][0]
+    camib, plain = (tiny.results_of(tmp_path / f"runs/{name}-text/seed-0")["test"] for name in ("camib", "plain"))
+    for metric in ("mae", "acc2_non0"):
+        assert change[metric]["change"] == pytest.approx(camib[metric] - plain[metric])
+
+
+@pytest.mark.parametrize(
+    ("preset", "count"), [("ablations", 16), ("modalities", 8), ("sensitivity", 4 + 26), ("low_resource", 4 + 6)]
+)
+def test_every_preset_has_the_plain_and_text_only_baselines(preset, count):
+    names = [arm.name for arm in plan_arms(StudyArguments(presets=[preset]), ["acoustic", "visual"])]
+    assert len(names) == count
+    assert {"plain text+acoustic+visual", "plain text", "camib text"} <= set(names)
+
+
+def test_the_interval_is_scipys_for_one_seed_and_widens_when_seeds_disagree():
+    differences = np.random.default_rng(1).normal(0.1, 1, size=(1, 400))
+    expected = stats.bootstrap(differences, np.mean, method="percentile", rng=0).confidence_interval
+    found = paired_bootstrap(differences)
+    assert (found["low"], found["high"]) == pytest.approx(expected, abs=0.01)
+    assert paired_bootstrap(differences + np.array([[-1], [0], [1]]))["high"] > found["high"] + 0.5
+
+
+def test_the_probe_is_scikit_learns_ridge():
+    random = np.random.default_rng(0)
+    features, unseen = random.normal(3, 2, size=(2, 60, 20))
+    targets = features[:, 0] + random.normal(size=60)
+    scaler = StandardScaler().fit(features)
+    expected = (
+        RidgeCV(np.logspace(-2, 4, 13)).fit(scaler.transform(features), targets).predict(scaler.transform(unseen))
+    )
+    np.testing.assert_allclose(
+        linear_probe(features, targets, unseen, Labels(range=(-9, 9)))[:, 0], expected, atol=1e-6
+    )
+
+
+def test_a_planted_word_is_the_most_telling():
+    rows = [row | {"text": row["text"] + " Monday!" * row["label"]} for row in tiny.examples(80, ())]
+    words = telling_words(rows, Labels(names=("no", "yes")))
+    assert words["yes"][0] == "monday" and "monday" not in words["no"]
+
+
+def test_a_search_never_scores_test_and_train_reads_its_settings(reviews, backbone, tmp_path, monkeypatch, said):
+    arguments = ["search", "--dataset", reviews, "--text_backbone", backbone, "--num_train_epochs", "1"]
+    arguments += ["--fusion_size", "8", "--disable_tqdm", "true", "--output_dir", tmp_path]
+    with monkeypatch.context() as patch:
+        patch.delattr(Predictor, "outputs")
+        command(*arguments, "--trials", "2")
+        command(*arguments, "--trials", "3")
+    trials = re.findall(r"Trial \d: validation f1_macro (\S+)", said.text)
+    found = json.loads((tmp_path / "settings.json").read_text())
+    assert len(trials) == 3 and found["fusion_size"] == 8
+    assert all(found[name] in values for name, values in SPACE.items() if name != "fusion_size")
+    command("train", "--settings", tmp_path / "settings.json", "--output_dir", tmp_path / "best")
+    assert tiny.results_of(tmp_path / "best")["validation"]["f1_macro"] == pytest.approx(
+        max(map(float, trials)), abs=1e-4
+    )

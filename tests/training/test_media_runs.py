@@ -1,0 +1,126 @@
+"""From a table of raw files to answers, with tiny untrained extractors."""
+
+import json
+import os
+import shutil
+
+import pytest
+from PIL import Image
+from transformers import pipeline
+
+from hf_camib import InputError
+from hf_camib.media.encoders import VisionEncoder
+from tests import hub_stand_in, tiny
+from tests.media.clips import grey_ramp, write_clip, write_talk
+from tests.media.encoders import save_tiny_encoders
+from tests.tiny import command
+
+
+def extractor_flags(folder):
+    return [part for name, path in save_tiny_encoders(folder).items() for part in (f"--{name}", path)]
+
+
+@pytest.fixture(scope="module")
+def clips(tmp_path_factory):
+    """A table whose label shows in the pitch alone."""
+    folder, lines = tmp_path_factory.mktemp("clips"), ["id,text,video,label"]
+    for number, row in enumerate(tiny.examples(40, ())):
+        write_talk(folder / f"{number}.mp4", seconds=1, pitch=(200, 2000)[row["label"]] + number)
+        lines.append(f"{row['id']},{row['text']},{number}.mp4,{row['label']}")
+    (folder / "clips.csv").write_text("\n".join(lines))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def listener(clips, quick, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("listener")
+    flags = [*extractor_flags(folder / "extractors"), "--num_train_epochs", "8", "--output_dir", folder / "run"]
+    command("train", "--dataset", clips / "clips.csv", *quick, *flags)
+    shutil.rmtree(folder / "extractors")
+    return folder / "run"
+
+
+def test_the_pipeline_reads_clips_as_training_did(clips, listener):
+    assert tiny.results_of(listener)["test"]["accuracy"] == 1
+    table = {row["id"]: row for row in tiny.read_csv(clips / "clips.csv")}
+    detect = pipeline("multimodal-humor", model=str(listener))
+    for row in tiny.read_csv(listener / "predictions.csv"):
+        given = table[row["id"]]
+        answer = detect({"text": given["text"], "video": str(clips / given["video"])}, debias=False)
+        assert answer == {
+            "label": row["prediction"],
+            "score": pytest.approx(float(row[f"probability_{row['label']}"]), abs=1e-5),
+        }
+
+
+def test_a_silent_clip_lacks_a_modality_and_gets_no_invented_words(listener, tmp_path):
+    write_clip(tmp_path / "silent.mp4", frames=grey_ramp(8))
+    detect = pipeline("multimodal-humor", model=str(listener))
+    assert detect({"video": tmp_path / "silent.mp4"}).items() >= {"missing": ["acoustic"], "transcript": ""}.items()
+    with pytest.raises(InputError, match=r"absent\.mp4"):
+        detect({"text": "good", "video": "absent.mp4"})
+
+
+def test_bundled_extractors_travel_through_the_hub_and_then_work_offline(clips, listener, tmp_path, tmp_path_factory):
+    script = """
+import json, sys, hf_camib
+from transformers import pipeline
+folder, clip, token = sys.argv[1:]
+if token:
+    pipeline("multimodal-humor", model=folder).push_to_hub("org/clips", token=token)
+detect = pipeline("multimodal-humor", model="org/clips" if token else folder)
+print(json.dumps(detect({"video": clip})))
+detect.save_pretrained("copy")
+"""
+    expected = pipeline("multimodal-humor", model=str(listener))({"video": clips / "0.mp4"})
+    expected["score"] = pytest.approx(expected["score"], abs=1e-5)
+    with hub_stand_in.serve() as server:
+        online = hub_stand_in.client_environment(server, tmp_path / "home", os.environ)
+        offline = online | {"HF_HOME": str(tmp_path / "empty"), "HF_HUB_OFFLINE": "1"}
+        for folder, token, environment in ((listener, hub_stand_in.TOKEN, online), ("copy", "", offline)):
+            printed = tiny.run_python("-c", script, folder, clips / "0.mp4", token, env=environment, cwd=tmp_path)
+            assert json.loads(printed) == expected
+    published = server.repos["org/clips"].branches["main"]
+    assert not [name for name, content in published.items() if bytes(tmp_path_factory.getbasetemp()) in content]
+
+
+def test_every_bad_file_is_listed_before_training(clips, quick, tmp_path):
+    folder = shutil.copytree(clips, tmp_path / "clips")
+    (folder / "3.mp4").unlink()
+    (folder / "17.mp4").write_text("not a clip")
+    flags = [*extractor_flags(tmp_path / "extractors"), "--output_dir", tmp_path / "run"]
+    with pytest.raises(SystemExit, match="2 rows have media") as error:
+        command("train", "--dataset", folder / "clips.csv", *quick, *flags)
+    assert "3.mp4" in error.value.code and "17.mp4" in error.value.code
+    assert not (tmp_path / "run").exists()
+
+
+def test_each_picture_is_encoded_once_through_training_tfcd_and_the_pipeline(quick, tmp_path, monkeypatch):
+    rows, encoded, encode = tiny.examples(30, ()), [], VisionEncoder.__call__
+    for number, row in enumerate(rows):
+        row["image"] = str(tmp_path / f"{number}.png")
+        Image.new("RGB", (40, 30), (number, 200 * row["label"], 9)).save(row["image"])
+    monkeypatch.setattr(VisionEncoder, "__call__", lambda self, frames: encoded.extend(frames) or encode(self, frames))
+    flags = [
+        *extractor_flags(tmp_path / "extractors"),
+        "--tfcd_method",
+        "fixed",
+        "--tfcd_alpha",
+        "0.6",
+        "--tfcd_beta",
+        "0.4",
+    ]
+    command(
+        "train",
+        "--dataset",
+        tiny.write_rows(tmp_path / "rows.jsonl", rows),
+        "--output_dir",
+        tmp_path / "run",
+        *quick,
+        *flags,
+    )
+    assert len(encoded) == 30
+    detect = pipeline("multimodal-sarcasm", model=str(tmp_path / "run"))
+    assert all("word_bias" in answer["explanation"] for answer in detect(rows[:5], explain=True))
+    detect.calibrate(rows[:6])
+    assert len(encoded) == 30 + 5 + 6
