@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn import functional
-from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
+from transformers import AutoModel, PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer_pt_utils import LengthGroupedSampler
 from workload import DEVICE, build, matmul_rate, now, parser_for, print_table, real_rows
 
@@ -113,7 +113,8 @@ def contend(name: str, case: Case, data: Path, link: Connection) -> None:
         if name == OURS:
             trainer = CamibTrainer(model, arguments, processing_class=processor, lora_rank=case.lora_rank, **shared)
         else:
-            model.packs_text = False
+            model.text_model, model.packs_text = AutoModel.from_config(model.config.text_config).to(DEVICE), False
+            model.text_model.pooler = None
             adapters = training_adapters(model.text_model, case.lora_rank or 1)
             if case.lora_rank:
                 adapters.__enter__()

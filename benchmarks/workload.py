@@ -4,6 +4,7 @@ import argparse
 import platform
 import time
 from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,8 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
-from hf_camib import CamibConfig, CamibForSequenceClassification, CamibProcessor, load_benchmark
+from hf_camib import CamibConfig, CamibForSequenceClassification, CamibProcessor, load_benchmark, onednn
+from hf_camib.allocator import reusing_memory
 from hf_camib.example import Example, each_example, words_of
 from hf_camib.media import MediaSettings
 from hf_camib.training.small_backbone import DEBERTA_V3_SETTINGS
@@ -65,15 +67,19 @@ def now() -> float:
     return time.perf_counter()
 
 
+@torch.no_grad()
 def matmul_rate(dtype: torch.dtype = torch.float32) -> float:
-    """The best FLOP/s of a large matrix product."""
+    """The best FLOP/s of a large matrix product, by the quicker of PyTorch's routes."""
     rows = 2048 if DEVICE.type == "cpu" else 65536
-    left, right = (torch.randn(shape, device=DEVICE, dtype=dtype) for shape in ((rows, 768), (768, 3072)))
-    product, seconds = left @ right, []
-    for _ in range(5):
-        start = now()
-        torch.mm(left, right, out=product)
-        seconds.append(now() - start)
+    values, layer = torch.randn(rows, 768, device=DEVICE, dtype=dtype), onednn.Linear(768, 3072).to(DEVICE, dtype)
+    routes, seconds = [partial(torch.mm, values, layer.weight.T)], []
+    if layer.suits(values):
+        routes.append(partial(onednn.product, values, layer.rearranged_weight()))
+    with reusing_memory():
+        for route in routes * 5:
+            start = now()
+            route()
+            seconds.append(now() - start)
     return 2 * rows * 768 * 3072 / min(seconds)
 
 

@@ -1,8 +1,7 @@
 """Frozen pretrained encoders of pictures and speech."""
 
 import inspect
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,12 +11,12 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 from transformers import MODEL_MAPPING, AutoConfig, AutoFeatureExtractor, AutoImageProcessor
-from transformers.utils import logging
 
 from hf_camib.media.settings import SAMPLE_RATE, MediaSettings
 from hf_camib.media.sound import windows
 from hf_camib.media.timing import equal_parts
-from hf_camib.messages import InputError
+from hf_camib.messages import InputError, quiet_transformers
+from hf_camib.onednn import reroute_linear_layers
 
 FRAMES_A_PASS = 16
 
@@ -32,7 +31,7 @@ class Pretrained:
 
     def load(self, kind: Any, **options: Any) -> Any:
         try:
-            with quiet_transformers():
+            with quiet_transformers():  # Heads and later layers are left out on purpose.
                 return kind.from_pretrained(self.name, revision=self.revision, trust_remote_code=False, **options)
         except (OSError, ValueError) as error:
             raise InputError(f"Cannot load the extractor {self.name}: {error}") from error
@@ -41,18 +40,8 @@ class Pretrained:
         model, report = self.load(kind, dtype=torch.float32, weights_only=True, output_loading_info=True, **options)
         if missing := sorted(report["missing_keys"]):
             raise InputError(f"The extractor {self.name} lacks {len(missing)} of its weights, such as {missing[0]}.")
+        reroute_linear_layers(model)
         return model.to(self.device).eval().requires_grad_(False)
-
-
-@contextmanager
-def quiet_transformers() -> Iterator[None]:
-    """Heads and later layers are left out on purpose, which transformers would report at length."""
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
 
 
 class Frozen:

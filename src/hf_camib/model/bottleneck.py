@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor, nn
 
+from hf_camib import onednn
 from hf_camib.model.configuration import CamibConfig
 
 
-class LogVariance(nn.Linear):
+class LogVariance(onednn.Linear):
     """Starts low, since unit noise on an untrained mean would drown the pretrained encoder's signal."""
 
     initial_bias = -4.0

@@ -1,33 +1,10 @@
-"""Linear layers, dropout and attention, each by the quickest route on the device at hand."""
-
-import platform
+"""Dropout and attention, each by the quickest route on the device at hand."""
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from hf_camib.model.weight_cache import WeightCache
-
 _LEVELS = 2**16
-_FEW_TOKENS = 128
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
-
-
-def linear(values: Tensor, layer: nn.Module, constants: WeightCache | None) -> Tensor:
-    """What `layer` does to (tokens, width).
-
-    With few tokens, a plain matrix product spends most of its time rearranging the weight. So inference on a CPU
-    keeps a rearranged copy, and calls the oneDNN operators that `torch.compile` would.
-    """
-    is_plain = type(layer) is nn.Linear and not layer._forward_hooks and not layer._forward_pre_hooks
-    if (
-        constants is None
-        or len(values) > _FEW_TOKENS
-        or not (_HAS_ONEDNN and is_plain and values.dtype == torch.float32)
-    ):
-        return layer(values)
-    weight = constants.get(layer, lambda: torch.ops.mkldnn._reorder_linear_weight(layer.weight, None))
-    return torch.ops.mkldnn._linear_pointwise(values, weight, layer.bias, "none", [], "")
 
 
 def dropout(values: Tensor, layer: nn.Dropout) -> Tensor:

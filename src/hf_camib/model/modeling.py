@@ -20,6 +20,7 @@ from hf_camib.model.packing import Packing
 from hf_camib.model.streams import StreamEncoder
 from hf_camib.model.text_encoder import can_pack, encode_packed, encode_stock
 from hf_camib.model.weight_cache import WeightCache
+from hf_camib.onednn import reroute_linear_layers
 from hf_camib.remote_code import LoadedThroughShim
 
 _LOG_VARIANCE_LIMIT = 20.0  # Keeps its exponential finite.
@@ -71,6 +72,7 @@ class CamibForSequenceClassification(LoadedThroughShim, PreTrainedModel):
             nn.Dropout(config.dropout),
             nn.Linear(config.fusion_size, config.num_labels),
         )
+        reroute_linear_layers(self)
         self.post_init()
 
     @torch.no_grad()

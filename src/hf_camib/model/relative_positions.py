@@ -32,7 +32,8 @@ def project_positions(attention: Any, table: Tensor, length: int, cache: WeightC
     for term, name in (("c2p", "key_proj"), ("p2c", "query_proj")):
         if term in attention.pos_att_type:
             layer = getattr(attention, name if attention.share_att_key else f"pos_{name}")
-            if cache is not None and type(layer) is nn.Linear:  # An adapter can be switched with no change of weights.
+            # An adapter can be switched with no change of weights, so only a plain layer's rows are kept.
+            if cache is not None and isinstance(layer, nn.Linear):
                 rows = cache.get((layer, term), partial(layer, table))[run]
             else:
                 rows = layer(reachable)

@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
+from transformers.activations import GELUActivation
 
-from hf_camib.model.functional import attention, dropout, linear, padding_bias
+from hf_camib import onednn
+from hf_camib.model.functional import attention, dropout, padding_bias
 from hf_camib.model.packing import Packing
 from hf_camib.model.relative_positions import position_scores, project_positions
 from hf_camib.model.weight_cache import WeightCache
@@ -58,12 +60,22 @@ def _run_layer(
 ) -> Tensor:
     attended = _self_attention(layer.attention.self, packing, constants, hidden, table)
     hidden = _add_and_norm(layer.attention.output, constants, attended, hidden)
-    widened = layer.intermediate.intermediate_act_fn(linear(hidden, layer.intermediate.dense, constants))
+    widened = _linear(hidden, layer.intermediate.dense, constants, layer.intermediate.intermediate_act_fn)
     return _add_and_norm(layer.output, constants, widened, hidden)
 
 
+def _linear(values: Tensor, layer: Any, constants: WeightCache | None, activation: Any = None) -> Tensor:
+    """What `layer`, and then any `activation`, do to `values`; from a rearranged weight while that is constant."""
+    has_hooks = layer._forward_hooks or layer._forward_pre_hooks
+    if constants is None or has_hooks or not (isinstance(layer, onednn.Linear) and layer.suits(values)):
+        return layer(values) if activation is None else activation(layer(values))
+    is_gelu = type(activation) is GELUActivation
+    output = onednn.product(values, constants.get(layer, layer.rearranged_weight), layer.bias, then_gelu=is_gelu)
+    return output if activation is None or is_gelu else activation(output)
+
+
 def _add_and_norm(block: Any, constants: WeightCache | None, update: Tensor, residual: Tensor) -> Tensor:
-    return block.LayerNorm(dropout(linear(update, block.dense, constants), block.dropout) + residual)
+    return block.LayerNorm(dropout(_linear(update, block.dense, constants), block.dropout) + residual)
 
 
 def _self_attention(
@@ -85,5 +97,5 @@ def _self_attention(
         query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
         return attention(query, key, value, bias, scale, block.dropout).transpose(1, 2)
 
-    projected = (linear(hidden, layer, constants).unflatten(1, (block.num_attention_heads, -1)) for layer in layers)
+    projected = (_linear(hidden, layer, constants).unflatten(1, (block.num_attention_heads, -1)) for layer in layers)
     return packing.attend(attend, *projected).flatten(1)

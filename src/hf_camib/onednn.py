@@ -1,0 +1,90 @@
+"""Float32 linear layers through oneDNN on an x86 CPU, by the operators that `torch.compile` would choose.
+
+PyTorch's own route, MKL, leaves AVX-512 unused on AMD processors, and with few tokens spends most of its time
+rearranging the weight.
+"""
+
+import platform
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
+_FEWEST_MULTIPLICATIONS = 2**21  # Below this, the call costs more than it saves.
+
+
+class Linear(nn.Linear):
+    """The same weights and results as its parent."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not self.suits(input):
+            return super().forward(input)
+        return _Product.apply(input, self.weight, self.bias)
+
+    def suits(self, values: Tensor) -> bool:
+        if not (_HAS_ONEDNN and values.is_cpu and torch.backends.mkldnn.enabled):
+            return False
+        is_eager = not torch.compiler.is_compiling() and not torch.jit.is_tracing()
+        is_float32 = values.dtype == self.weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+        is_plain = type(self.weight) is nn.Parameter  # A quantised weight is a subclass.
+        return is_eager and is_float32 and is_plain and values.numel() * self.out_features >= _FEWEST_MULTIPLICATIONS
+
+    def rearranged_weight(self) -> Tensor:
+        """A copy that `product` reads faster."""
+        return torch.ops.mkldnn._reorder_linear_weight(self.weight, None)
+
+
+def reroute_linear_layers(model: nn.Module) -> None:
+    for layer in model.modules():
+        if type(layer) is nn.Linear:
+            layer.__class__ = Linear
+
+
+def product(values: Tensor, weight: Tensor, bias: Tensor | None = None, then_gelu: bool = False) -> Tensor:
+    """`values @ weight.T + bias`, with no gradient."""
+    rows = _multiply(_padded_rows(values), weight, bias, then_gelu)
+    return _shaped_like(values, rows)
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, values: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.save_for_backward(values if weight.requires_grad else None, weight)
+        return product(values, weight, bias).detach()  # Autograd forbids changing a view from here in place.
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        values, weight = context.saved_tensors
+        of_values, of_weight, of_bias = context.needs_input_grad
+        rows = _padded_rows(gradient)
+        return (
+            _shaped_like(gradient, _multiply(rows, weight.T)) if of_values else None,
+            _multiply(rows.T, _padded_rows(values).T) if of_weight else None,
+            rows.sum(0) if of_bias else None,
+        )
+
+
+def _multiply(rows: Tensor, weight: Tensor, bias: Tensor | None = None, then_gelu: bool = False) -> Tensor:
+    step, approximation = ("gelu", "none") if then_gelu else ("none", "")
+    return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, step, [], approximation)
+
+
+def _spare_rows(count: int) -> int:
+    """How many rows bring `count` up to one of a few sizes.
+
+    oneDNN compiles and keeps nearly a megabyte of code for each shape that it meets.
+    """
+    ceiling = 2 ** count.bit_length()
+    return -count % max(ceiling // 32, min(ceiling // 8, 16), 1)
+
+
+def _padded_rows(values: Tensor) -> Tensor:
+    rows = values.reshape(-1, values.shape[-1])
+    spare = _spare_rows(len(rows))
+    return torch.cat([rows, rows.new_zeros(spare, rows.shape[1])]) if spare else rows
+
+
+def _shaped_like(values: Tensor, rows: Tensor) -> Tensor:
+    return rows[: values.shape[:-1].numel()].view(*values.shape[:-1], -1)

@@ -1,0 +1,34 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from hf_camib.onednn import Linear, reroute_linear_layers
+
+
+@pytest.mark.parametrize("shape", [(37, 384), (64, 384), (3, 43, 384), (1, 384), (0, 384)])
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("frozen", [True, False])
+def test_outputs_and_gradients_equal_a_float64_layer(shape, bias, frozen):
+    torch.manual_seed(0)
+    ours = nn.Sequential(nn.Linear(384, 300, bias), nn.ReLU(inplace=True))
+    ours[0].weight.requires_grad_(not frozen)
+    exact = copy.deepcopy(ours).double()
+    reroute_linear_layers(ours)
+    assert type(ours[0]) is Linear
+    values, found = torch.randn(shape), []
+    for model, dtype in ((ours, torch.float32), (exact, torch.float64)):
+        given = values.to(dtype).clone().requires_grad_()
+        output = model(given)
+        output.square().sum().backward()
+        gradients = [weight.grad for weight in model.parameters() if weight.requires_grad]
+        found.append([tensor.double() for tensor in (output, given.grad, *gradients)])
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
+
+
+def test_mixed_precision_and_export_take_the_stock_route():
+    layer, values = Linear(384, 300), torch.randn(64, 384)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert layer(values).dtype == torch.bfloat16
+    assert "mkldnn" not in str(torch.export.export(layer, (values,)).graph)
