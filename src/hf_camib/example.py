@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -82,7 +83,7 @@ HUMOR_CLASSES = Labels(names=("not_humorous", "humorous"))
 def as_example(value: str | Mapping[str, Any]) -> Example:
     """Check a caller's string or mapping, and return it as an example that holds only what is present."""
     if isinstance(value, str):
-        return {"text": value}
+        value = {"text": value}
     if not isinstance(value, Mapping):
         raise InputError(f"Expected a string or a dict such as {{'text': ...}}, but got {type(value).__name__}.")
     for key in value:
@@ -101,7 +102,15 @@ def as_example(value: str | Mapping[str, Any]) -> Example:
             raise InputError(f"{key!r} must be a list of strings.")
         if key in example:
             example[key] = list(items)
+    for key in ("text", "words", "context"):
+        if has_half_a_character("".join(example.get(key, ""))):
+            raise InputError(f"{key!r} holds half of an emoji or other character. Remove it.")
     return cast(Example, example)
+
+
+def has_half_a_character(text: str) -> bool:
+    """JSON can spell one half of a surrogate pair, which no file or tokenizer takes."""
+    return not text.isascii() and re.search("[\ud800-\udfff]", text) is not None
 
 
 def has(example: Mapping[str, Any], key: str) -> bool:

@@ -1,9 +1,11 @@
 import copy
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
+from tqdm import tqdm
 from transformers import Trainer, TrainerCallback
 
 from hf_camib import CamibForSequenceClassification, CamibTrainer, InputError
@@ -156,7 +158,7 @@ def test_a_non_finite_loss_names_its_term_and_saves_nothing(tmp_path):
 
 
 def test_early_stopping_waits_its_patience(tmp_path):
-    rows, scores = tiny.examples(4), iter([0.1, 0.5, 0.4, 0.6, 0.6, 0.2, 0.9])
+    rows, scores = tiny.examples(4), iter([0.1, 0.5, 0.4, 0.6, 0.5, 0.2, 0.9])
     model, processor = tiny.model_and_processor(rows)
     arguments = tiny.training_arguments(
         tmp_path, num_train_epochs=7, eval_strategy="epoch", metric_for_best_model="score"
@@ -172,6 +174,28 @@ def test_early_stopping_waits_its_patience(tmp_path):
     )
     trainer.train()
     assert trainer.state.epoch == 6
+
+
+def test_a_tie_on_the_metric_goes_to_the_lower_validation_loss(tmp_path):
+    rows = tiny.examples(4)
+    model, processor = tiny.model_and_processor(rows)
+    settings = {"eval_strategy": "epoch", "save_strategy": "epoch", "load_best_model_at_end": True}
+    arguments = tiny.training_arguments(tmp_path, num_train_epochs=4, metric_for_best_model="score", **settings)
+    data = {"train_dataset": rows, "eval_dataset": rows, "compute_metrics": lambda _: {"score": 1.0}}
+    trainer = CamibTrainer(model, arguments, processing_class=processor, **data)
+    trainer.train()
+    losses = [entry["eval_loss_causal"] for entry in trainer.state.log_history if "eval_score" in entry]
+    assert trainer.evaluate()["eval_loss_causal"] == pytest.approx(min(losses))
+    assert min(losses) < losses[0]
+
+
+def test_training_logs_with_progress_bars_turned_off_by_the_environment(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("transformers.trainer_callback.tqdm", partial(tqdm, disable=True))
+    rows = tiny.examples(4)
+    model, processor = tiny.model_and_processor(rows)
+    arguments = tiny.training_arguments(tmp_path, disable_tqdm=False)
+    CamibTrainer(model, arguments, processing_class=processor, train_dataset=rows).train()
+    assert "loss_causal" in capsys.readouterr().err
 
 
 def test_further_training_clears_the_calibration_and_the_record(tmp_path):

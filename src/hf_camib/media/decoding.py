@@ -107,14 +107,6 @@ class Recording:
             return pictures
 
 
-def require_decoder() -> None:
-    try:
-        import av  # noqa: F401
-    except ImportError as error:
-        remedy = 'In a clone of hf-camib, run: pip install ".[media]"'
-        raise InputError(f"Reading audio and video needs PyAV. {remedy}") from error
-
-
 @contextmanager
 def _open(source: Source) -> Iterator[Any]:
     import av

@@ -18,13 +18,12 @@ from hf_camib.alignment import average_over_words
 from hf_camib.example import MEDIA, Example, has, words_of
 from hf_camib.media.cache import Entry
 from hf_camib.media.clip import Clip, has_media, keys_read
-from hf_camib.media.decoding import require_decoder
 from hf_camib.media.models import Models
 from hf_camib.media.settings import ENCODER_OF, SAMPLE_RATE, MediaSettings
 from hf_camib.media.sound import is_silent
 from hf_camib.media.sources import download, named_errors
 from hf_camib.media.timing import equal_parts, time_words
-from hf_camib.messages import InputError, is_main_process
+from hf_camib.messages import InputError, is_main_process, require_extra
 
 BATCH_SIZE = 16
 FILE_KEYS = (*MEDIA, "start", "end", "word_times")
@@ -104,7 +103,7 @@ class MediaExtractor:
 
     def _require_decoder(self, example: Example) -> None:
         if set(keys_read(example, self.settings).values()) - {"image"}:
-            require_decoder()
+            require_extra("av", "media")
 
     def _read(self, example: Example, fetch: Callable[[str], bytes], cache: bool, waiting: list[_Waiting]) -> Example:
         """The finished row, but for the frames that it adds to `waiting`."""

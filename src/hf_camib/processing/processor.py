@@ -124,11 +124,14 @@ class CamibProcessor(LoadedThroughShim, ProcessorMixin):
             self.__dict__.pop("extractor", None)
         return self
 
+    @property
+    def _media_settings(self) -> MediaSettings:
+        """A model that was not trained on raw files can still have one transcribed."""
+        return MediaSettings(**self.media or {"streams": ()})
+
     @cached_property
     def extractor(self) -> MediaExtractor:
-        """A model that was not trained on raw files can still have one transcribed."""
-        settings = MediaSettings(**self.media or {"streams": ()})
-        return MediaExtractor(settings, device=self._device, bundle=self._bundle)
+        return MediaExtractor(self._media_settings, device=self._device, bundle=self._bundle)
 
     def ignored(self, example: Example) -> list[str]:
         """The example's features and files that play no part in the answer."""
@@ -205,15 +208,14 @@ class CamibProcessor(LoadedThroughShim, ProcessorMixin):
         # The stock method copies every attribute first, the loaded extractors included.
         saved = {name: getattr(self, name) for name in ("max_length", "streams", "feature_source", "media", "bundled")}
         if self.media and self.bundled:
-            saved["media"] = asdict(without_folders(self.extractor.settings))
+            saved["media"] = asdict(without_folders(self._media_settings))
         return deepcopy(saved) | {"auto_map": self.auto_map, "processor_class": type(self).__name__}
 
     def save_pretrained(self, save_directory: str | PathLike[str], push_to_hub: bool = False, **kwargs: Any) -> Any:
         write_shim(save_directory)
         # No one else could find an extractor in a local folder.
-        self.bundled = bool(self.media) and (
-            self.bundled or without_folders(self.extractor.settings) != self.extractor.settings
-        )
+        settings = self._media_settings
+        self.bundled = bool(self.media) and (self.bundled or without_folders(settings) != settings)
         if self.bundled:
             self.extractor.save_bundle(Path(save_directory, BUNDLE_FOLDER))
         return super().save_pretrained(str(save_directory), push_to_hub, **kwargs)

@@ -1,8 +1,6 @@
 """Running a model over examples and their counterfactuals, with no input run twice."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -81,18 +79,9 @@ def width_of(labels: Labels) -> int:
 
 def target_of(label: Any, labels: Labels, number: int) -> float:
     """The class index or score that the label of row `number` stands for."""
-    label = label.item() if getattr(label, "ndim", None) == 0 else label
     if label is None:
         raise InputError(f"Row {number} has no 'label'. Calibration needs rows like {{'text': ..., 'label': ...}}.")
-    if labels.is_regression:
-        if isinstance(label, Real) and math.isfinite(label):
-            return float(label)
-        raise InputError(f"Row {number}: the label must be a number, but is {label!r}.")
-    if isinstance(label, str) and label in labels.names:
-        return labels.names.index(label)
-    if isinstance(label, Real) and label in range(len(labels.names)):
-        return int(float(label))
-    raise InputError(
-        f"Row {number}: the label must be one of {', '.join(map(repr, labels.names))} or an index from 0 to "
-        f"{len(labels.names) - 1}, but is {label!r}."
-    )
+    try:
+        return labels.encode(label)
+    except InputError as error:
+        raise InputError(f"Row {number}: {error}") from None

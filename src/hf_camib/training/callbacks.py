@@ -1,8 +1,17 @@
 """Early stopping that survives a resume, and a progress bar that keeps its log lines short."""
 
+import sys
 from typing import Any
 
 from transformers import ProgressCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+
+def evaluations_since_best(args: TrainingArguments, state: TrainerState) -> int:
+    """A small validation set often ties on the metric. The lower task loss then wins, and else the earlier."""
+    key = f"eval_{str(args.metric_for_best_model).removeprefix('eval_')}"
+    sign = -1 if args.greater_is_better else 1
+    ranks = [(sign * entry[key], entry.get("eval_loss_causal", 0)) for entry in state.log_history if key in entry]
+    return len(ranks) - 1 - ranks.index(min(ranks)) if ranks else 0
 
 
 class EarlyStopping(TrainerCallback):
@@ -12,9 +21,7 @@ class EarlyStopping(TrainerCallback):
         self.patience = patience
 
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
-        key = f"eval_{str(args.metric_for_best_model).removeprefix('eval_')}"
-        values = [entry[key] for entry in state.log_history if key in entry]
-        if values and len(values) - values.index((max if args.greater_is_better else min)(values)) > self.patience:
+        if evaluations_since_best(args, state) >= self.patience:
             control.should_training_stop = True
             control.should_save = False  # A resume from this point would train on past the stop.
 
@@ -25,4 +32,4 @@ class Progress(ProgressCallback):
         shown = {name: value for name, value in logs.items() if not name.endswith(timings)}
         if state.is_world_process_zero and self.training_bar is not None:
             line = "  ".join(f"{name} {value:.4g}" for name, value in ({"epoch": state.epoch} | shown).items())
-            self.training_bar.write(line, file=self.training_bar.fp)
+            self.training_bar.write(line, file=sys.stderr)

@@ -22,7 +22,7 @@ from hf_camib.model.modeling import CamibForSequenceClassification
 from hf_camib.processing.collation import Encoded
 from hf_camib.processing.processor import CamibProcessor
 from hf_camib.training import checkpoints
-from hf_camib.training.callbacks import Progress
+from hf_camib.training.callbacks import Progress, evaluations_since_best
 from hf_camib.training.lora import training_adapters
 from hf_camib.training.loss_log import LossLog
 from hf_camib.training.touched_rows import training_touched_rows
@@ -171,6 +171,11 @@ class CamibTrainer(Trainer):
             terms = self._training_log.flush(self.accelerator.gather)
             logs |= {f"loss_{name}": value for name, value in terms.items() if name != "total"}
         super().log(logs, start_time)
+
+    def _determine_best_metric(self, metrics: dict[str, float], trial: Any) -> bool:
+        if evaluations_since_best(self.args, self.state) == 0:
+            self.state.best_metric = None  # The stock method then takes this one, even in a tie.
+        return super()._determine_best_metric(metrics, trial)
 
     def floating_point_ops(self, inputs: dict[str, Tensor]) -> int:
         return 6 * len(inputs.get("token_index", ())) * self._weights_outside_embeddings

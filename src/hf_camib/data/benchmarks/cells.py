@@ -14,6 +14,7 @@ from hf_camib.example import STREAMS, Example
 from hf_camib.messages import InputError
 
 Sentence = tuple[Sequence[str], Any, Any]  # Words, acoustic rows and visual rows.
+_WRONG_SHAPE = (ArithmeticError, AttributeError, LookupError, OSError, RuntimeError, SyntaxError, TypeError, ValueError)
 
 
 @contextmanager
@@ -23,7 +24,7 @@ def reading(path: Path, layout: str, row: object = None) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except (ArithmeticError, AttributeError, LookupError, OSError, SyntaxError, TypeError, ValueError) as error:
+    except _WRONG_SHAPE as error:
         place = path if row is None else f"{path}, row {row}"
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise InputError(f"{place} is not in {layout}'s layout: {cause}. Use the file as it was published.") from error

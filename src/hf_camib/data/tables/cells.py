@@ -8,8 +8,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, cast
 
+import numpy as np
+
 from hf_camib.data.tables.grids import EXACT_IN_EXCEL
-from hf_camib.example import MEDIA, STREAMS, Example, has
+from hf_camib.example import MEDIA, STREAMS, Example, has, has_half_a_character
 from hf_camib.messages import InputError
 
 NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?", re.ASCII)
@@ -58,7 +60,7 @@ def _text(cell: Any) -> str:
     if isinstance(cell, list | dict | bytes):
         raise ValueError("must be one piece of text")
     text = str(cell).strip().replace("\r\n", "\n").replace("\N{NO-BREAK SPACE}", " ")
-    if re.search("[\ud800-\udfff]", text):
+    if has_half_a_character(text):
         raise ValueError("holds half of an emoji or other character. Remove it")
     return text
 
@@ -76,7 +78,7 @@ def _as_list(cell: Any) -> list[Any] | None:
     if isinstance(cell, str) and cell.lstrip().startswith("["):
         try:
             return json.loads(cell)
-        except json.JSONDecodeError:
+        except (json.JSONDecodeError, RecursionError):
             return None
     return cell if isinstance(cell, list) else None
 
@@ -98,11 +100,9 @@ def _context(cell: Any) -> list[str]:
 
 
 def _matrix(cell: Any) -> Any:
-    import numpy as np
-
     try:
         matrix = cell if isinstance(cell, np.ndarray) else np.array(_as_list(cell), dtype=float)
-    except (TypeError, ValueError):
+    except (OverflowError, TypeError, ValueError):
         matrix = np.empty(())
     if matrix.ndim != 2 and matrix.shape != (0,):
         raise ValueError("must be rows of numbers, all of one width, such as [[0.1, 0.2], [0.3, 0.4]]")

@@ -1,36 +1,33 @@
 """Settings for reading a table, which are also the command line's flags."""
 
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Literal
 
+from hf_camib.flags import flag
 from hf_camib.messages import InputError
-
-
-def _flag(description: str, default: Any = None) -> Any:
-    return field(default=default, metadata={"help": description})
 
 
 @dataclass
 class TableOptions:
     """A column that is left unset is found by its usual names; an empty name turns that search off."""
 
-    text_column: str | None = _flag("Column of the texts.")
-    label_column: str | None = _flag("Column of the labels: numbers, booleans or words.")
-    id_column: str | None = _flag("Column of unique row ids.")
-    context_column: str | None = _flag("Column of what was said before the text.")
-    group_column: str | None = _flag("Column of what a drawn split keeps whole, such as the speaker.")
-    split_column: str | None = _flag("Column that says train, validation or test.")
-    image_column: str | None = _flag("Column of picture files, relative to the table, or URLs.")
-    audio_column: str | None = _flag("Column of sound files, relative to the table, or URLs.")
-    video_column: str | None = _flag("Column of video files, relative to the table, or URLs.")
-    positive_label: str | None = _flag("Which of two labels is the positive class.")
-    problem_type: Literal["classification", "regression"] | None = _flag("Whether labels are classes or scores.")
-    label_range: list[float] | None = field(default=None, metadata={"help": "Lowest and highest score, such as 1 5."})
-    split_seed: int = _flag("Seed of the split that is drawn when the data lacks one.", 0)
-    dataset_config: str | None = _flag("Configuration of a data set on the Hub.")
-    sheet: str | None = _flag("Sheet to read from a workbook that has several.")
-    encoding: str = _flag("Encoding of a text file, such as cp1252 or utf-16.", "utf-8-sig")
-    literal_quotes: bool = _flag("Read quotation marks in a CSV or TSV file as ordinary characters.", False)
+    text_column: str | None = flag("Column of the texts.")
+    label_column: str | None = flag("Column of the labels: numbers, booleans or words.")
+    id_column: str | None = flag("Column of unique row ids.")
+    context_column: str | None = flag("Column of what was said before the text.")
+    group_column: str | None = flag("Column of what a drawn split keeps whole, such as the speaker.")
+    split_column: str | None = flag("Column that says train, validation or test.")
+    image_column: str | None = flag("Column of picture files, relative to the table, or URLs.")
+    audio_column: str | None = flag("Column of sound files, relative to the table, or URLs.")
+    video_column: str | None = flag("Column of video files, relative to the table, or URLs.")
+    positive_label: str | None = flag("Which of two labels is the positive class.")
+    problem_type: Literal["classification", "regression"] | None = flag("Whether labels are classes or scores.")
+    label_range: list[float] | None = flag("Lowest and highest score, such as 1 5.")
+    split_seed: int = flag("Seed of the split that is drawn when the data lacks one.", 0)
+    dataset_config: str | None = flag("Configuration of a data set on the Hub.")
+    sheet: str | None = flag("Sheet to read from a workbook that has several.")
+    encoding: str = flag("Encoding of a text file, such as cp1252 or utf-16.", "utf-8-sig")
+    literal_quotes: bool = flag("Read quotation marks in a CSV or TSV file as ordinary characters.", False)
 
     def __post_init__(self) -> None:
         if self.problem_type not in (None, "classification", "regression"):

@@ -30,6 +30,8 @@ def read_records(path: Path, options: TableOptions | None = None) -> Iterator[Re
             f"{path.name} is not {options.encoding.removesuffix('-sig').upper()} text. Save it as UTF-8, or name its "
             "encoding: --encoding cp1252 for Excel's plain CSV, --encoding utf-16 for its Unicode Text."
         ) from error
+    except RecursionError as error:
+        raise InputError(f"{path.name} nests its lists too deeply to be a table.") from error
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
 
