@@ -12,10 +12,6 @@ BIN := .venv/bin
 	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[dev]"
 	touch $@
 
-.venv/installed-bench: .venv/installed
-	$(BIN)/pip install --quiet --editable ".[bench]"
-	touch $@
-
 demo: .venv/installed
 	$(BIN)/python train.py --dataset demo --output_dir outputs/demo --overwrite
 
@@ -28,11 +24,11 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/installed-bench
+bench: .venv/installed
 	$(BIN)/python benchmarks/training_speed.py $(DATA)
 	$(BIN)/python benchmarks/pipeline_speed.py $(DATA)
 
-bench-wide: .venv/installed-bench
+bench-wide: .venv/installed
 	$(BIN)/python benchmarks/training_speed.py $(DATA) --wide
 	$(BIN)/python benchmarks/pipeline_speed.py $(DATA) --wide
 	$(BIN)/python benchmarks/command_speed.py $(DATA)

@@ -7,11 +7,14 @@ import time
 import warnings
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import onnxruntime
 import torch
+from onnxruntime.quantization import QuantType, quantize_dynamic
 from transformers import AutoModelForSequenceClassification, pipeline
 from workload import DEVICE, backbone_config, build, matmul_rate, now, parser_for, print_table, real_rows
 
@@ -20,6 +23,7 @@ from hf_camib.batching import windows
 from hf_camib.tfcd.masking import Masker
 
 ROUNDS = 2
+INPUTS = ["input_ids", "attention_mask"]
 Contender = Callable[[list[str]], Any]
 
 
@@ -32,26 +36,34 @@ def pipelines(backbone: str, rows: list[Any]) -> tuple[Any, Any]:
     return ours, pipeline("text-classification", model=classifier, tokenizer=processor.tokenizer, device=DEVICE)
 
 
-def onnx_runtime(stock: Any, folder: Path) -> Callable[[list[str], int], Any]:
-    import onnxruntime
-
-    names, path = ["input_ids", "attention_mask"], folder / "model.onnx"
+def export(stock: Any, path: Path) -> None:
     sample = stock.tokenizer(["a short text", "another"], padding=True, return_tensors="pt").to(DEVICE)
+    given, axes = tuple(sample[name] for name in INPUTS), {name: {0: "rows", 1: "length"} for name in INPUTS}
     with warnings.catch_warnings(action="ignore"):
-        axes = {name: {0: "rows", 1: "length"} for name in names}
-        torch.onnx.export(
-            stock.model, tuple(sample[name] for name in names), path, input_names=names, dynamic_axes=axes, dynamo=False
-        )
+        torch.onnx.export(stock.model, given, path, input_names=INPUTS, dynamic_axes=axes, dynamo=False)
+
+
+def onnx_runtime(tokenizer: Any, path: Path) -> Callable[[list[str], int], Any]:
     provider = "CUDAExecutionProvider" if DEVICE.type == "cuda" else "CPUExecutionProvider"
     if provider not in onnxruntime.get_available_providers():
         raise SystemExit("On a GPU, a fair baseline needs onnxruntime-gpu in place of onnxruntime.")
     session = onnxruntime.InferenceSession(path, providers=[provider])
 
     def run(texts: list[str], batch_size: int) -> list[Any]:
-        batches = (stock.tokenizer(batch, padding=True, return_tensors="np") for batch in windows(texts, batch_size))
-        return [session.run(None, {name: batch[name] for name in names}) for batch in batches]
+        batches = (tokenizer(batch, padding=True, return_tensors="np") for batch in windows(texts, batch_size))
+        return [session.run(None, {name: batch[name] for name in INPUTS}) for batch in batches]
 
     return run
+
+
+def int8_races(ours: Any, path: Path, texts: list[str]) -> list[list[str]]:
+    quantize_dynamic(path, path.with_stem("int8"), weight_type=QuantType.QInt8)
+    onnx = onnx_runtime(ours.predictor.processor.tokenizer, path.with_stem("int8"))
+    table = []
+    for title, size, rounds in (("batch 32", 32, rounds_of(texts, 128)), ("one sentence", 1, rounds_of(texts, 8, 5))):
+        own = partial(ours, batch_size=size, debias=False, precision="int8")
+        table += race(f"int8, {title}", own, {"ONNX Runtime int8": partial(onnx, batch_size=size)}, rounds)
+    return table
 
 
 def race(title: str, ours: Contender, baselines: dict[str, Contender], rounds: list[list[str]]) -> list[list[str]]:
@@ -76,7 +88,9 @@ def rounds_of(texts: list[str], size: int, count: int = ROUNDS) -> list[list[str
 def headline(rows: list[Any], texts: list[str]) -> list[list[str]]:
     ours, stock = pipelines("deberta", rows)
     with TemporaryDirectory() as folder:
-        onnx = onnx_runtime(stock, Path(folder))
+        export(stock, path := Path(folder, "model.onnx"))
+        onnx = onnx_runtime(stock.tokenizer, path)
+        int8 = int8_races(ours, path, texts) if DEVICE.type == "cpu" else []
 
     def three_passes(some: list[str]) -> None:
         stock(some, batch_size=32)
@@ -96,6 +110,7 @@ def headline(rows: list[Any], texts: list[str]) -> list[list[str]]:
         *race(
             "With TFCD, no batch size given", ours, {"Three stock passes, batch 32": three_passes}, rounds_of(texts, 64)
         ),
+        *int8,
     ]
 
 

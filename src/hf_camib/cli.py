@@ -13,6 +13,7 @@ from transformers.utils import logging as transformers_logging
 from hf_camib.example import SPLITS
 from hf_camib.flags import pick, split_off
 from hf_camib.messages import InputError, NonFiniteLossError, is_main_process, logger
+from hf_camib.model.modeling import PRECISIONS
 
 
 def run(command: str, argv: Sequence[str], summary: str) -> None:
@@ -79,6 +80,11 @@ def _parse_model_and_rows(parser: _Parser, split: str | None, *groups: Any) -> t
 def _add_prediction_flags(parser: _Parser) -> None:
     parser.add("--no_debias", "Leave TFCD out.", dest="debias", action="store_const", const=False)
     parser.add("--batch_size", "The most rows in a batch.", type=int)
+    parser.add("--precision", "int8 is faster on a CPU, and less exact.", choices=PRECISIONS, default="float32")
+
+
+def _prediction_settings(flags: dict[str, Any]) -> dict[str, Any]:
+    return {name: flags[name] for name in ("debias", "batch_size", "precision")}
 
 
 def _predict(parser: _Parser) -> None:
@@ -87,9 +93,7 @@ def _predict(parser: _Parser) -> None:
     parser.add("--output", "A CSV, TSV, JSON, JSON Lines or Parquet file. By default, CSV on stdout.", type=Path)
     _add_prediction_flags(parser)
     flags, predictor, data = _parse_model_and_rows(parser, None)
-    predict_file(
-        predictor, data, flags["split"], flags["output"], debias=flags["debias"], batch_size=flags["batch_size"]
-    )
+    predict_file(predictor, data, flags["split"], flags["output"], **_prediction_settings(flags))
 
 
 def _evaluate(parser: _Parser) -> None:
@@ -97,7 +101,7 @@ def _evaluate(parser: _Parser) -> None:
 
     _add_prediction_flags(parser)
     flags, predictor, data = _parse_model_and_rows(parser, "test")
-    scores = evaluate_file(predictor, data, flags["split"], debias=flags["debias"], batch_size=flags["batch_size"])
+    scores = evaluate_file(predictor, data, flags["split"], **_prediction_settings(flags))
     if is_main_process():
         print(json.dumps(scores, indent=2))
 

@@ -23,16 +23,18 @@ class Linear(nn.Linear):
         return _Product.apply(input, self.weight, self.bias)
 
     def suits(self, values: Tensor) -> bool:
-        if not (_HAS_ONEDNN and values.is_cpu and torch.backends.mkldnn.enabled):
-            return False
-        is_eager = not torch.compiler.is_compiling() and not torch.jit.is_tracing()
-        is_float32 = values.dtype == self.weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-        is_plain = type(self.weight) is nn.Parameter  # A quantised weight is a subclass.
-        return is_eager and is_float32 and is_plain and values.numel() * self.out_features >= _FEWEST_MULTIPLICATIONS
+        is_plain = type(self.weight) is nn.Parameter and self.weight.dtype == torch.float32  # Not quantised.
+        return takes(values) and is_plain and values.numel() * self.out_features >= _FEWEST_MULTIPLICATIONS
 
     def rearranged_weight(self) -> Tensor:
         """A copy that `product` reads faster."""
         return torch.ops.mkldnn._reorder_linear_weight(self.weight, None)
+
+
+def takes(values: Tensor) -> bool:
+    if not (_HAS_ONEDNN and values.is_cpu and values.dtype == torch.float32 and torch.backends.mkldnn.enabled):
+        return False
+    return not (torch.compiler.is_compiling() or torch.jit.is_tracing() or torch.is_autocast_enabled("cpu"))
 
 
 def reroute_linear_layers(model: nn.Module) -> None:
@@ -43,7 +45,7 @@ def reroute_linear_layers(model: nn.Module) -> None:
 
 def product(values: Tensor, weight: Tensor, bias: Tensor | None = None, then_gelu: bool = False) -> Tensor:
     """`values @ weight.T + bias`, with no gradient."""
-    rows = _multiply(_padded_rows(values), weight, bias, then_gelu)
+    rows = _multiply(padded_rows(values), weight, bias, then_gelu)
     return _shaped_like(values, rows)
 
 
@@ -58,10 +60,10 @@ class _Product(torch.autograd.Function):
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         values, weight = context.saved_tensors
         of_values, of_weight, of_bias = context.needs_input_grad
-        rows = _padded_rows(gradient)
+        rows = padded_rows(gradient)
         return (
             _shaped_like(gradient, _multiply(rows, weight.T)) if of_values else None,
-            _multiply(rows.T, _padded_rows(values).T) if of_weight else None,
+            _multiply(rows.T, padded_rows(values).T) if of_weight else None,
             rows.sum(0) if of_bias else None,
         )
 
@@ -71,20 +73,17 @@ def _multiply(rows: Tensor, weight: Tensor, bias: Tensor | None = None, then_gel
     return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, step, [], approximation)
 
 
-def _spare_rows(count: int) -> int:
-    """How many rows bring `count` up to one of a few sizes.
+def padded_rows(values: Tensor) -> Tensor:
+    """The rows of `values`, with zeros to make one of a few counts.
 
     oneDNN compiles and keeps nearly a megabyte of code for each shape that it meets.
     """
-    ceiling = 2 ** count.bit_length()
-    return -count % max(ceiling // 32, min(ceiling // 8, 16), 1)
-
-
-def _padded_rows(values: Tensor) -> Tensor:
-    rows = values.reshape(-1, values.shape[-1])
-    spare = _spare_rows(len(rows))
+    rows = values if values.ndim == 2 else values.reshape(-1, values.shape[-1])
+    ceiling = 2 ** len(rows).bit_length()
+    spare = -len(rows) % max(ceiling // 32, min(ceiling // 8, 16), 1)
     return torch.cat([rows, rows.new_zeros(spare, rows.shape[1])]) if spare else rows
 
 
 def _shaped_like(values: Tensor, rows: Tensor) -> Tensor:
-    return rows[: values.shape[:-1].numel()].view(*values.shape[:-1], -1)
+    shape = values.shape[:-1]
+    return rows if rows.shape[:-1] == shape else rows[: shape.numel()].view(*shape, -1)

@@ -24,6 +24,7 @@ class CamibPipeline(Pipeline):
         top_k: Return this many classes, best first; `None` for all.
         debias: Apply TFCD. By default it is applied when the checkpoint holds a calibration.
         explain: Add the raw logits, both biases, the masked text and each word's share of the causal mask.
+        precision: "int8" is faster on a CPU, and a little less exact.
         batch_size: The most rows in a batch. By default, as many as suit the device.
     """
 
@@ -50,8 +51,9 @@ class CamibPipeline(Pipeline):
         self.predictor = Predictor(model, processor)
 
     def _sanitize_parameters(self, **settings: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
-        if unknown := set(settings) - {"top_k", "debias", "explain"}:
-            raise InputError(f"Unknown setting {min(unknown)!r}. Expected top_k, debias, explain or batch_size.")
+        if unknown := set(settings) - {"top_k", "debias", "explain", "precision"}:
+            raise InputError(f"Unknown setting {min(unknown)!r}. Use top_k, debias, explain, precision or batch_size.")
+        self.model.check_precision(settings.get("precision", "float32"))
         forward = {name: value for name, value in settings.items() if name != "top_k"}
         return {}, forward, {"top_k": settings["top_k"]} if "top_k" in settings else {}
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from os import PathLike
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -36,6 +36,12 @@ class Prediction:
     causal_share: NDArray | None  # For each token.
     counterfactual: Example | None = None
     word_outputs: NDArray | None = None
+
+
+class _Pass(NamedTuple):
+    explain: bool
+    batch_size: int | None
+    precision: str
 
 
 class Predictor:
@@ -88,29 +94,32 @@ class Predictor:
         return np.array(rows).reshape(-1, self.model.config.num_labels)
 
     def predict(
-        self, examples: Iterable[Any], debias: bool | None = None, explain: bool = False, batch_size: int | None = None
+        self,
+        examples: Iterable[Any],
+        debias: bool | None = None,
+        explain: bool = False,
+        batch_size: int | None = None,
+        precision: str = "float32",
     ) -> Iterator[Prediction]:
         """Predictions in the examples' order, a window at a time. By default they are debiased if TFCD is stored."""
         if debias and self.calibration is None:
             raise InputError("This model has no TFCD calibration. Calibrate it on labelled rows, or leave out debias.")
         window = 1 if batch_size == 1 else _WINDOW
         for given in windows(each_example(examples), window):
-            yield from self._predict_window(given, debias is not False, explain, batch_size)
+            yield from self._predict_window(given, debias is not False, _Pass(explain, batch_size, precision))
 
     def _read(self, examples: list[Example]) -> list[Example]:
         return self.processor.to(self.model.device).read_media(examples)
 
-    def _predict_window(
-        self, given: list[Example], debias: bool, explain: bool, batch_size: int | None
-    ) -> list[Prediction]:
+    def _predict_window(self, given: list[Example], debias: bool, how: _Pass) -> list[Prediction]:
         examples = self._read(given)
         for example in examples:
             example.pop("label", None)
         rows = self.processor.encode(examples)
         calibration, counterfactuals = self.calibration, []
-        if calibration is not None and (explain or (debias and calibration.needs_word_pass)):
+        if calibration is not None and (how.explain or (debias and calibration.needs_word_pass)):
             counterfactuals = [calibration.counterfactual(example) for example in examples]
-        results = self._run([*rows, *self.processor.encode(counterfactuals)], explain, batch_size)
+        results = self._run([*rows, *self.processor.encode(counterfactuals)], how)
         raw, word = np.split(np.array([outputs for outputs, _ in results]), [len(rows)])
         final = calibration.debias(raw, word) if debias and calibration is not None else raw
         return [
@@ -129,7 +138,7 @@ class Predictor:
         ]
 
     @reusing_memory()
-    def _run(self, rows: list[Encoded], explain: bool, batch_size: int | None) -> list[tuple[NDArray, NDArray | None]]:
+    def _run(self, rows: list[Encoded], how: _Pass) -> list[tuple[NDArray, NDArray | None]]:
         """Each row's outputs and causal shares. Rows that the model cannot tell apart, such as a text with no word
         to mask and its counterfactual, run once."""
         keys = [
@@ -146,8 +155,8 @@ class Predictor:
             results = in_length_order(
                 list(distinct.values()),
                 [len(row["input_ids"]) for row in distinct.values()],
-                lambda batch: self._forward(batch, explain),
-                max_rows=_MAX_ROWS if batch_size is None else batch_size,
+                lambda batch: self._forward(batch, how),
+                max_rows=_MAX_ROWS if how.batch_size is None else how.batch_size,
                 max_tokens=_CPU_TOKENS if self.model.device.type == "cpu" else _ACCELERATOR_TOKENS,
             )
         finally:
@@ -157,9 +166,9 @@ class Predictor:
         return [by_key[key] for key in keys]
 
     @torch.no_grad()
-    def _forward(self, rows: Sequence[Encoded], explain: bool) -> list[tuple[NDArray, NDArray | None]]:
+    def _forward(self, rows: Sequence[Encoded], how: _Pass) -> list[tuple[NDArray, NDArray | None]]:
         device = self.model.device
         batch = {name: tensor.to(device) for name, tensor in self.processor.collate(rows).items()}
-        output = self.model(**batch, output_causal_share=explain)
-        shares = output.causal_share.float().cpu().numpy() if explain else [None] * len(rows)
+        output = self.model(**batch, output_causal_share=how.explain, precision=how.precision)
+        shares = output.causal_share.float().cpu().numpy() if how.explain else [None] * len(rows)
         return list(zip(output.logits.cpu().double().numpy(), shares, strict=True))

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import AutoModel, PreTrainedConfig, PreTrainedModel, initialization
 from transformers.utils import ModelOutput
 
-from hf_camib.messages import InputError, quiet_transformers
+from hf_camib.messages import InputError, quiet_transformers, require_extra
 from hf_camib.model import losses
 from hf_camib.model.bottleneck import Bottleneck, LogVariance
 from hf_camib.model.configuration import CamibConfig
@@ -23,6 +23,7 @@ from hf_camib.model.weight_cache import WeightCache
 from hf_camib.onednn import reroute_linear_layers
 from hf_camib.remote_code import LoadedThroughShim
 
+PRECISIONS = ("float32", "int8")
 _LOG_VARIANCE_LIMIT = 20.0  # Keeps its exponential finite.
 
 
@@ -134,6 +135,15 @@ class CamibForSequenceClassification(LoadedThroughShim, PreTrainedModel):
         reserved = getattr(table, "padding_idx", None)  # RoBERTa's positions start after its padding index.
         return positions if positions is None or reserved is None else positions - reserved - 1
 
+    def check_precision(self, precision: str) -> None:
+        if precision not in PRECISIONS:
+            raise InputError(f"Unknown precision {precision!r}. Choose from: {', '.join(PRECISIONS)}.")
+        if precision == "int8":
+            if not (self.packs_text and self.device.type == "cpu" and self.dtype == torch.float32):
+                raise InputError("int8 needs a float32 DeBERTa or BERT-family model on a CPU. Leave out precision.")
+            for module in ("onnx", "onnxruntime"):
+                require_extra(module, "int8")
+
     def train(self, mode: bool = True) -> Self:
         if mode:
             self._constants.clear()
@@ -151,6 +161,7 @@ class CamibForSequenceClassification(LoadedThroughShim, PreTrainedModel):
         token_index: Tensor | None = None,
         labels: Tensor | None = None,
         output_causal_share: bool = False,
+        precision: str = "float32",
     ) -> CamibOutput:
         """
         Args:
@@ -159,12 +170,18 @@ class CamibForSequenceClassification(LoadedThroughShim, PreTrainedModel):
                 a (batch, rows) mask. `None` is a blank.
             token_index: The places of the real tokens in the flattened batch, from the processor.
             labels: (batch,) class indices or scores.
+            precision: "int8" quantises the backbone's linear layers, for inference on a CPU.
         """
+        self.check_precision(precision)
+        if precision == "int8" and (self.training or torch.is_grad_enabled()):
+            raise InputError("int8 is for inference. Call the model in eval mode, under torch.no_grad().")
         if self.training and labels is not None:
             self.config.tfcd = self.config.record = None  # Both describe the weights as they were.
         packing = Packing(torch.ones_like(input_ids) if attention_mask is None else attention_mask, token_index)
         if self.packs_text:
-            text = encode_packed(self.text_model, input_ids, token_type_ids, packing, self._constants)
+            text = encode_packed(
+                self.text_model, input_ids, token_type_ids, packing, self._constants, precision == "int8"
+            )
         else:
             text = encode_stock(self.text_model, input_ids, token_type_ids, packing)
         streams = {"acoustic": (acoustic, acoustic_mask), "visual": (visual, visual_mask)}

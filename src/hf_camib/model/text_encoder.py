@@ -3,6 +3,8 @@
 The encoder's own sub-modules do the work, so its weights, names, adapters and checkpoints stay stock.
 """
 
+from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,6 +15,7 @@ from transformers.activations import GELUActivation
 
 from hf_camib import onednn
 from hf_camib.model.functional import attention, dropout, padding_bias
+from hf_camib.model.int8 import Int8Linear, lending_threads
 from hf_camib.model.packing import Packing
 from hf_camib.model.relative_positions import position_scores, project_positions
 from hf_camib.model.weight_cache import WeightCache
@@ -33,69 +36,79 @@ def encode_stock(backbone: PreTrainedModel, input_ids: Tensor, type_ids: Tensor 
 
 
 def encode_packed(
-    backbone: Any, input_ids: Tensor, type_ids: Tensor | None, packing: Packing, cache: WeightCache
+    backbone: Any, input_ids: Tensor, type_ids: Tensor | None, packing: Packing, cache: WeightCache, int8: bool = False
 ) -> Tensor:
     """The same as `encode_stock`, with no work on padding outside the attention product."""
     encoder = backbone.encoder
     is_constant = not backbone.training and not torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
-    constants = cache if is_constant and input_ids.device.type == "cpu" else None
-    if constants is not None:
-        constants.follow(encoder)
+    constants = cache if is_constant and input_ids.is_cpu else None
     is_deberta = backbone.config.model_type == _DEBERTA
-    table = encoder.get_rel_embedding() if is_deberta else None
-    embedded = backbone.embeddings(input_ids=input_ids, token_type_ids=type_ids)
-    hidden = packing.pack(embedded)
-    for depth, layer in enumerate(encoder.layer):
-        run = partial(_run_layer, layer, packing, constants)
-        recompute = layer.training and layer.gradient_checkpointing
-        hidden = layer._gradient_checkpointing_func(run, hidden, table) if recompute else run(hidden, table)
-        if depth == 0 and is_deberta and encoder.conv is not None:
-            mask = packing.mask.long()
-            hidden = packing.pack(encoder.conv(embedded * mask[..., None], packing.pad(hidden), mask))
-    return hidden
+    with lending_threads() if int8 else nullcontext(0) as threads:
+        if constants is not None:
+            constants.follow(encoder)
+        layers = _PackedLayers(packing, constants, threads)
+        table = encoder.get_rel_embedding() if is_deberta else None
+        embedded = backbone.embeddings(input_ids=input_ids, token_type_ids=type_ids)
+        hidden = layers.with_spare_rows(packing.pack(embedded))
+        for depth, layer in enumerate(encoder.layer):
+            run = partial(layers.run, layer)
+            recompute = layer.training and layer.gradient_checkpointing
+            hidden = layer._gradient_checkpointing_func(run, hidden, table) if recompute else run(hidden, table)
+            if depth == 0 and is_deberta and encoder.conv is not None:
+                mask, padded = packing.mask.long(), packing.pad(layers.real_rows(hidden))
+                hidden = layers.with_spare_rows(packing.pack(encoder.conv(embedded * mask[..., None], padded, mask)))
+    return layers.real_rows(hidden)
 
 
-def _run_layer(
-    layer: Any, packing: Packing, constants: WeightCache | None, hidden: Tensor, table: Tensor | None
-) -> Tensor:
-    attended = _self_attention(layer.attention.self, packing, constants, hidden, table)
-    hidden = _add_and_norm(layer.attention.output, constants, attended, hidden)
-    widened = _linear(hidden, layer.intermediate.dense, constants, layer.intermediate.intermediate_act_fn)
-    return _add_and_norm(layer.output, constants, widened, hidden)
+@dataclass
+class _PackedLayers:
+    packing: Packing
+    constants: WeightCache | None  # Present for inference on a CPU.
+    int8_threads: int  # Zero for float32.
 
+    def with_spare_rows(self, tokens: Tensor) -> Tensor:
+        """Add once the rows that each linear layer would otherwise add for itself."""
+        return onednn.padded_rows(tokens) if onednn.takes(tokens) and not self.int8_threads else tokens
 
-def _linear(values: Tensor, layer: Any, constants: WeightCache | None, activation: Any = None) -> Tensor:
-    """What `layer`, and then any `activation`, do to `values`; from a rearranged weight while that is constant."""
-    has_hooks = layer._forward_hooks or layer._forward_pre_hooks
-    if constants is None or has_hooks or not (isinstance(layer, onednn.Linear) and layer.suits(values)):
-        return layer(values) if activation is None else activation(layer(values))
-    is_gelu = type(activation) is GELUActivation
-    output = onednn.product(values, constants.get(layer, layer.rearranged_weight), layer.bias, then_gelu=is_gelu)
-    return output if activation is None or is_gelu else activation(output)
+    def real_rows(self, rows: Tensor) -> Tensor:
+        return rows if len(rows) == len(self.packing.index) else rows[: len(self.packing.index)]
 
+    def run(self, layer: Any, hidden: Tensor, table: Tensor | None) -> Tensor:
+        attended = self.with_spare_rows(self._attend(layer.attention.self, hidden, table))
+        hidden = self._add_and_norm(layer.attention.output, attended, hidden)
+        widened = self._linear(hidden, layer.intermediate.dense, layer.intermediate.intermediate_act_fn)
+        return self._add_and_norm(layer.output, widened, hidden)
 
-def _add_and_norm(block: Any, constants: WeightCache | None, update: Tensor, residual: Tensor) -> Tensor:
-    return block.LayerNorm(dropout(_linear(update, block.dense, constants), block.dropout) + residual)
+    def _add_and_norm(self, block: Any, update: Tensor, residual: Tensor) -> Tensor:
+        return block.LayerNorm(dropout(self._linear(update, block.dense), block.dropout) + residual)
 
+    def _linear(self, values: Tensor, layer: Any, activation: Any = None) -> Tensor:
+        """What `layer`, and then any `activation`, do; from a prepared copy of the weight while that is constant."""
+        is_plain = isinstance(layer, onednn.Linear) and not layer._forward_hooks and not layer._forward_pre_hooks
+        is_gelu = type(activation) is GELUActivation
+        if self.constants is None or not is_plain or not (self.int8_threads or layer.suits(values)):
+            return layer(values) if activation is None else activation(layer(values))
+        if self.int8_threads:
+            output = self.constants.get((layer, "int8"), partial(Int8Linear, layer, is_gelu, self.int8_threads))(values)
+        else:
+            output = onednn.product(values, self.constants.get(layer, layer.rearranged_weight), layer.bias, is_gelu)
+        return output if activation is None or is_gelu else activation(output)
 
-def _self_attention(
-    block: Any, packing: Packing, constants: WeightCache | None, hidden: Tensor, table: Tensor | None
-) -> Tensor:
-    is_deberta = hasattr(block, "query_proj")
-    layers = (
-        (block.query_proj, block.key_proj, block.value_proj) if is_deberta else (block.query, block.key, block.value)
-    )
-    position_terms = sum(term in block.pos_att_type for term in ("c2p", "p2c")) if is_deberta else 0
-    scale = (block.attention_head_size * (1 + position_terms)) ** -0.5
-    positions = {} if table is None else project_positions(block, table, packing.length, constants)
+    def _attend(self, block: Any, hidden: Tensor, table: Tensor | None) -> Tensor:
+        is_deberta = hasattr(block, "query_proj")
+        layers = [getattr(block, f"{name}_proj" if is_deberta else name) for name in ("query", "key", "value")]
+        position_terms = sum(term in block.pos_att_type for term in ("c2p", "p2c")) if is_deberta else 0
+        scale = (block.attention_head_size * (1 + position_terms)) ** -0.5
+        positions = {} if table is None else project_positions(block, table, self.packing.length, self.constants)
 
-    def attend(mask: Tensor | None, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        bias = padding_bias(mask, query.dtype)
-        if positions:
-            scores = position_scores(query, key, positions, scale)
-            bias = scores if bias is None else scores + bias
-        query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
-        return attention(query, key, value, bias, scale, block.dropout).transpose(1, 2)
+        def attend(mask: Tensor | None, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            bias = padding_bias(mask, query.dtype)
+            if positions:
+                scores = position_scores(query, key, positions, scale)
+                bias = scores if bias is None else scores + bias
+            query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
+            return attention(query, key, value, bias, scale, block.dropout).transpose(1, 2)
 
-    projected = (_linear(hidden, layer, constants).unflatten(1, (block.num_attention_heads, -1)) for layer in layers)
-    return packing.attend(attend, *projected).flatten(1)
+        projected = (self.real_rows(self._linear(hidden, layer)) for layer in layers)
+        heads = (tensor.unflatten(1, (block.num_attention_heads, -1)) for tensor in projected)
+        return self.packing.attend(attend, *heads).flatten(1)

@@ -1,0 +1,56 @@
+"""Linear layers with 8-bit weights and inputs, run by ONNX Runtime on a CPU."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+_MOST_THREADS = 8  # Each layer has a pool of its own.
+_SESSION_SETTINGS = {
+    "session.force_spinning_stop": "1",  # The next layer's pool needs the cores.
+    "session.x64quantprecision": "1",  # Without VNNI, signed products would overflow.
+}
+
+
+class Int8Linear:
+    """Each output's weights have their own scale. The input has one scale, found anew for each batch."""
+
+    def __init__(self, layer: nn.Linear, then_gelu: bool, threads: int) -> None:
+        import onnxruntime
+        from onnx import TensorProto, helper, numpy_helper
+
+        scale = layer.weight.abs().amax(1).clamp(min=1e-12) / 127
+        weights = {"weight": (layer.weight.T / scale).round().to(torch.int8), "scale": scale, "bias": layer.bias}
+        steps = [
+            ("DynamicQuantizeMatMul", ["input", "weight", "scale", "", "bias"], ["product"]),
+            *([("Gelu", ["product"], ["activated"])] if then_gelu else []),
+        ]
+        graph = helper.make_graph(
+            [helper.make_node(*step, domain="com.microsoft") for step in steps],
+            "linear",
+            [helper.make_tensor_value_info("input", TensorProto.FLOAT, ["rows", layer.in_features])],
+            [helper.make_tensor_value_info(steps[-1][2][0], TensorProto.FLOAT, ["rows", layer.out_features])],
+            [numpy_helper.from_array(value.detach().numpy(), name) for name, value in weights.items()],
+        )
+        opsets = [helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)]
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.enable_cpu_mem_arena = min(threads, _MOST_THREADS), False
+        for name, value in _SESSION_SETTINGS.items():
+            options.add_session_config_entry(name, value)
+        model = helper.make_model(graph, ir_version=10, opset_imports=opsets).SerializeToString()
+        self._session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+    def __call__(self, values: Tensor) -> Tensor:
+        return torch.from_numpy(self._session.run(None, {"input": values.numpy()})[0])
+
+
+@contextmanager
+def lending_threads() -> Iterator[int]:
+    """Run PyTorch on one thread, and give the number that it had. Its idle threads would spin on the cores."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield threads
+    finally:
+        torch.set_num_threads(threads)
