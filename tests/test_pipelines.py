@@ -1,4 +1,5 @@
 import itertools
+import sys
 
 import numpy as np
 import pytest
@@ -144,3 +145,26 @@ def test_a_calibration_is_saved_and_outdates_the_cards_debiased_scores(trained, 
     assert scores(pipeline("multimodal-sarcasm", model=str(tmp_path))(TEXTS)) == scores(detect(TEXTS)) != before
     assert "with TFCD" in (trained / "README.md").read_text()
     assert "with TFCD" not in (tmp_path / "README.md").read_text()
+
+
+def test_int8_is_close_to_float32_and_leaves_the_model_as_it_was():
+    detect, rows = multimodal(classes=None, task="multimodal-sentiment")
+    threads, exact = torch.get_num_threads(), scores(detect(rows))
+    rough = scores(detect(rows, precision="int8"))
+    assert 0 < np.abs(np.subtract(rough, exact)).max() < 0.1 * np.std(exact)
+    assert scores(detect(rows)) == exact and torch.get_num_threads() == threads
+    by_default = pipeline("multimodal-sentiment", model=detect.model, processor=detect.processor, precision="int8")
+    assert scores(by_default(rows)) == rough
+
+
+def test_a_precision_that_cannot_run_is_refused(monkeypatch):
+    detect, rows = multimodal()
+    with pytest.raises(InputError, match="Unknown precision 'int4'"):
+        detect(rows, precision="int4")
+    with pytest.raises(InputError, match="BERT-family"):
+        multimodal(backbone=tiny.text_config("electra"))[0](rows, precision="int8")
+    with pytest.raises(InputError, match="for inference"):
+        detect.model(**detect.processor(rows), precision="int8")
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    with pytest.raises(InputError, match=r'pip install "\.\[int8\]"'):
+        detect(rows, precision="int8")

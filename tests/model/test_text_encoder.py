@@ -58,6 +58,25 @@ def test_outputs_and_gradients_equal_the_stock_model(name, lengths):
     torch.testing.assert_close(cached, expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("name", ["deberta shared keys", "deberta convolution", "bert"])
+def test_a_backbone_wide_enough_for_onednn_equals_the_stock_model_in_float64(name):
+    model_type, settings = BACKBONES[name]
+    config = tiny.text_config(model_type, hidden_size=128, intermediate_size=256, initializer_range=0.05, **settings)
+    packed = tiny.model_and_processor(tiny.examples(2), config)[0].text_model.train()
+    stock = copy.deepcopy(packed).double()
+    ids, mask = batch_of(LENGTHS["one long row"] + [9])
+    expected = stock(input_ids=ids, attention_mask=mask).last_hidden_state[mask.bool()]
+    found = encode_packed(packed, ids, None, Packing(mask), WeightCache())
+    direction = torch.randn_like(found) / len(found) ** 0.5
+    expected.backward(direction.double())
+    found.backward(direction)
+    with torch.no_grad():
+        cached = encode_packed(packed.eval(), ids, None, Packing(mask), WeightCache())
+    ours = [found, cached, *(weight.grad for weight in packed.parameters())]
+    theirs = [expected, expected, *(weight.grad for weight in stock.parameters())]
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0, check_dtype=False)
+
+
 @pytest.mark.parametrize("name", ["deberta shared keys", "bert"])
 def test_left_padding_equals_the_stock_model(name):
     backbone = backbone_of(name)

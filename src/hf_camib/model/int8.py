@@ -7,10 +7,8 @@ import torch
 from torch import Tensor, nn
 
 _MOST_THREADS = 8  # Each layer has a pool of its own.
-_SESSION_SETTINGS = {
-    "session.force_spinning_stop": "1",  # The next layer's pool needs the cores.
-    "session.x64quantprecision": "1",  # Without VNNI, signed products would overflow.
-}
+_LARGEST_WEIGHT = 63  # On a CPU without VNNI, sums of larger products overflow.
+_WEIGHTS_WORTH_SPINNING = 2**20
 
 
 class Int8Linear:
@@ -20,7 +18,7 @@ class Int8Linear:
         import onnxruntime
         from onnx import TensorProto, helper, numpy_helper
 
-        scale = layer.weight.abs().amax(1).clamp(min=1e-12) / 127
+        scale = layer.weight.abs().amax(1).clamp(min=1e-12) / _LARGEST_WEIGHT
         weights = {"weight": (layer.weight.T / scale).round().to(torch.int8), "scale": scale, "bias": layer.bias}
         steps = [
             ("DynamicQuantizeMatMul", ["input", "weight", "scale", "", "bias"], ["product"]),
@@ -36,8 +34,11 @@ class Int8Linear:
         opsets = [helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)]
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.enable_cpu_mem_arena = min(threads, _MOST_THREADS), False
-        for name, value in _SESSION_SETTINGS.items():
-            options.add_session_config_entry(name, value)
+        # Idle threads must leave the cores to the next layer's pool, and stopping them costs more than a small layer.
+        if layer.weight.numel() < _WEIGHTS_WORTH_SPINNING:
+            options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        else:
+            options.add_session_config_entry("session.force_spinning_stop", "1")
         model = helper.make_model(graph, ir_version=10, opset_imports=opsets).SerializeToString()
         self._session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 

@@ -173,15 +173,14 @@ class CamibForSequenceClassification(LoadedThroughShim, PreTrainedModel):
             precision: "int8" quantises the backbone's linear layers, for inference on a CPU.
         """
         self.check_precision(precision)
-        if precision == "int8" and (self.training or torch.is_grad_enabled()):
+        is_int8 = precision == "int8"
+        if is_int8 and (self.training or torch.is_grad_enabled()):
             raise InputError("int8 is for inference. Call the model in eval mode, under torch.no_grad().")
         if self.training and labels is not None:
             self.config.tfcd = self.config.record = None  # Both describe the weights as they were.
         packing = Packing(torch.ones_like(input_ids) if attention_mask is None else attention_mask, token_index)
         if self.packs_text:
-            text = encode_packed(
-                self.text_model, input_ids, token_type_ids, packing, self._constants, precision == "int8"
-            )
+            text = encode_packed(self.text_model, input_ids, token_type_ids, packing, self._constants, is_int8)
         else:
             text = encode_stock(self.text_model, input_ids, token_type_ids, packing)
         streams = {"acoustic": (acoustic, acoustic_mask), "visual": (visual, visual_mask)}
