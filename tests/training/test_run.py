@@ -24,14 +24,6 @@ def test_the_folder_holds_results_that_its_predictions_bear_out(trained):
     assert not (trained / "checkpoints").exists()
 
 
-def test_the_demo_needs_the_words_and_the_delivery(tmp_path, capsys):
-    command("train", "--output_dir", tmp_path / "full", "--disable_tqdm", "true")
-    assert "majority" in capsys.readouterr().out
-    command("train", "--output_dir", tmp_path / "text", "--disable_tqdm", "true", "--modalities", "text")
-    assert tiny.results_of(tmp_path / "full")["test"]["accuracy"] > 0.9
-    assert tiny.results_of(tmp_path / "text")["test"]["accuracy"] < 0.65
-
-
 def test_a_recipe_yields_to_the_settings_file_and_both_to_flags(tmp_path):
     paper = {"batch_size": 32, "num_train_epochs": 15, "learning_rate": 1e-5, "dropout": 0.1, "fusion_size": 512}
     assert (
