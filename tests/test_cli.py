@@ -36,7 +36,7 @@ def test_evaluate_repeats_the_runs_test_scores(trained, reviews, tmp_path, capsy
 
 
 def test_calibrate_updates_the_checkpoint_and_its_card(trained, reviews, tmp_path, capsys):
-    folder = shutil.copytree(trained, tmp_path / trained.name)
+    folder = shutil.copytree(trained, tmp_path / "renamed")
     (tmp_path / "words.txt").write_text("Film\nday\n")
     command("calibrate", folder, reviews, "--tfcd_lexicon", tmp_path / "words.txt", "--tfcd_method", "grid")
     printed = capsys.readouterr().out
@@ -70,6 +70,13 @@ def test_split_writes_a_data_set_that_trains(reviews, quick, tmp_path, capsys):
         ("train --dataset {reviews} --model_name_or_path {trained} --variant plain", "checkpoint's variant is camib"),
         ("train --dataset {reviews} --model_name_or_path {backbone}", "--text_backbone"),
         ("train --dataset {reviews} --output_dir {trained}", "holds a finished run"),
+        ("train --dataset {reviews} --num_train_epochs 0", "above 0"),
+        ("train --dataset {reviews} --patience -1", "from 0 up"),
+        ("train --dataset {reviews} --prediction_loss_only", "needs its validation metrics"),
+        ("train --dataset {reviews} --metric_for_best_model acc", "Choose from: loss, accuracy"),
+        ("train --dataset {reviews} --resume_from_checkpoint true", "repeat its command"),
+        ("train --dataset {reviews} --report_to wanbd", "needs that package"),
+        ("train --dataset {reviews} --text_backbone {backbone} --label_smoothing_factor 0.1", "its own loss"),
         ("train --task humor", "labelled for sarcasm"),
         ("predict ./absent {reviews}", "Cannot load the checkpoint"),
         ("predict {trained} {reviews} --output {reviews}", "would replace the input"),

@@ -32,3 +32,14 @@ def test_mixed_precision_and_export_take_the_stock_route():
     with torch.autocast("cpu", torch.bfloat16):
         assert layer(values).dtype == torch.bfloat16
     assert "mkldnn" not in str(torch.export.export(layer, (values,)).graph)
+
+
+def test_second_derivatives_and_function_transforms_equal_a_stock_layers():
+    stock, values = nn.Linear(384, 300), torch.randn(37, 384, requires_grad=True)
+    ours, found = copy.deepcopy(stock), []
+    reroute_linear_layers(ours)
+    for layer in (ours, stock):
+        (slope,) = torch.autograd.grad(layer(values).sin().sum(), values, create_graph=True)
+        transformed = torch.func.grad(lambda given, layer=layer: layer(given).sin().sum())(values)
+        found.append([transformed, *torch.autograd.grad(slope.square().mean(), [values, layer.weight])])
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
 _FEWEST_MULTIPLICATIONS = 2**21  # Below this, the call costs more than it saves.
@@ -34,7 +35,8 @@ class Linear(nn.Linear):
 def takes(values: Tensor) -> bool:
     if not (_HAS_ONEDNN and values.is_cpu and values.dtype == torch.float32 and torch.backends.mkldnn.enabled):
         return False
-    return not (torch.compiler.is_compiling() or torch.jit.is_tracing() or torch.is_autocast_enabled("cpu"))
+    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
+    return not is_traced and not torch.is_autocast_enabled("cpu")
 
 
 def reroute_linear_layers(model: nn.Module) -> None:
@@ -56,14 +58,14 @@ class _Product(torch.autograd.Function):
         return product(values, weight, bias).detach()  # Autograd forbids changing a view from here in place.
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         values, weight = context.saved_tensors
         of_values, of_weight, of_bias = context.needs_input_grad
         rows = padded_rows(gradient)
+        multiply: Any = functional.linear if torch.is_grad_enabled() else _multiply  # For a gradient's gradient.
         return (
-            _shaped_like(gradient, _multiply(rows, weight.T)) if of_values else None,
-            _multiply(rows.T, padded_rows(values).T) if of_weight else None,
+            _shaped_like(gradient, multiply(rows, weight.T)) if of_values else None,
+            multiply(rows.T, padded_rows(values).T) if of_weight else None,
             rows.sum(0) if of_bias else None,
         )
 

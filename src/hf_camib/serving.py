@@ -10,7 +10,7 @@ from accelerate import PartialState
 from tqdm.auto import tqdm
 
 from hf_camib import hub
-from hf_camib.cards import model_card
+from hf_camib.cards import is_edited, model_card
 from hf_camib.data.arguments import DataArguments
 from hf_camib.data.loading import stream_rows
 from hf_camib.data.tables import Row, write_records
@@ -96,7 +96,7 @@ def calibrate_checkpoint(
         raise InputError(f"{source} is not a folder, so pass --output_dir for the calibrated copy.")
     if output is not None and output.exists() and any(output.iterdir()):
         raise InputError(f"{output} is not empty. Choose another --output_dir.")
-    edited = _edited_card(source, predictor)
+    edited = _edited_card(source)
     report = predictor.calibrate(map(_example_of, stream_rows(data, predictor.labels, split)), config)
     if is_main_process() and output is not None:
         hub.save_checkpoint(predictor.model, predictor.processor, output)
@@ -104,7 +104,8 @@ def calibrate_checkpoint(
         with hub.staging_for(source) as stage:
             predictor.model.config.save_pretrained(stage)
             if edited is None:
-                (stage / hub.CARD_FILE).write_text(_own_card(source, predictor), encoding="utf-8")
+                card = model_card(predictor.model.config, predictor.processor, Path(source).resolve().name)
+                (stage / hub.CARD_FILE).write_text(card, encoding="utf-8")
             else:
                 logger.info("The card has your edits, so it is kept. What it says of TFCD is now out of date.")
     return report
@@ -113,17 +114,13 @@ def calibrate_checkpoint(
 def push_checkpoint(source: str, repo_id: str, **options: Any) -> str:
     hub.check_can_publish(repo_id, options.get("token"))
     predictor = Predictor.from_pretrained(source)
-    return hub.publish(predictor.model, predictor.processor, repo_id, card=_edited_card(source, predictor), **options)
+    return hub.publish(predictor.model, predictor.processor, repo_id, card=_edited_card(source), **options)
 
 
-def _own_card(source: str, predictor: Predictor) -> str:
-    return model_card(predictor.model.config, predictor.processor, Path(source).resolve().name)
-
-
-def _edited_card(source: str, predictor: Predictor) -> str | None:
+def _edited_card(source: str) -> str | None:
     path = Path(source, hub.CARD_FILE)
     card = path.read_text(encoding="utf-8") if path.is_file() else None
-    return None if card == _own_card(source, predictor) else card
+    return card if card is not None and is_edited(card) else None
 
 
 def _example_of(row: Row) -> Example:

@@ -98,7 +98,15 @@ def edit_through_data(model, batch):
     model.text_model.encoder.layer[0].attention.self.key_proj.weight.data.mul_(-2)
 
 
-@pytest.mark.parametrize("change", [fused_step, load_other_weights, edit_through_data])
+def edit_one_row(model, batch):
+    model.text_model.encoder.layer[0].attention.self.key_proj.weight.data[5] = 3
+
+
+def edit_one_column(model, batch):
+    model.text_model.encoder.rel_embeddings.weight.data[:, 5] = 3
+
+
+@pytest.mark.parametrize("change", [fused_step, load_other_weights, edit_through_data, edit_one_row, edit_one_column])
 def test_cached_projections_follow_a_change_of_weights(change):
     rows = tiny.examples(6)
     model, processor = tiny.model_and_processor(rows)

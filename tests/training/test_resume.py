@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import Trainer
 
-from hf_camib import CamibProcessor
+from hf_camib import CamibProcessor, CamibTrainer
 from hf_camib.training import checkpoints, run
 from tests import tiny
 from tests.tiny import command
@@ -103,6 +103,45 @@ def test_a_full_disk_leaves_the_earlier_checkpoint_and_other_runs_cannot_take_it
     command(*arguments, folder)
     assert "Resuming from" in said.text
     assert_same_run(folder, expected)
+
+
+@pytest.mark.parametrize(("owner", "name", "call"), [(Trainer, "training_step", 20), (run, "score_run", 1)])
+def test_an_early_best_epoch_survives_a_stop_and_a_move(owner, name, call, reviews, quick, tmp_path, monkeypatch):
+    flags = ["train", "--dataset", reviews, *quick, "--num_train_epochs", "3", "--output_dir"]
+    scores = {1: 0.9, 2: 0.5, 3: 0.6}
+    evaluate = CamibTrainer.evaluation_loop
+
+    def scripted(trainer, *args, **kwargs):
+        output = evaluate(trainer, *args, **kwargs)
+        output.metrics["eval_f1_macro"] = scores[round(trainer.state.epoch)]
+        return output
+
+    monkeypatch.setattr(CamibTrainer, "evaluation_loop", scripted)
+    command(*flags, tmp_path / "unbroken")
+    assert tiny.results_of(tmp_path / "unbroken")["best_epoch"] == 1
+    fail_on_call(monkeypatch, owner, name, call)
+    with pytest.raises(Stop):
+        command(*flags, tmp_path / "first")
+    assert len(list(tmp_path.glob("first/checkpoints/*/whole"))) == 2
+    command(*flags, (tmp_path / "first").rename(tmp_path / "moved"))
+    assert_same_run(tmp_path / "moved", tmp_path / "unbroken")
+
+
+def test_overwriting_spares_a_checkpoints_folder_that_no_run_made(reviews, quick, tmp_path):
+    (tmp_path / "checkpoints/mine").mkdir(parents=True)
+    with pytest.raises(SystemExit, match="not made by a run"):
+        command("train", "--dataset", reviews, "--output_dir", tmp_path, *quick, "--overwrite")
+    assert (tmp_path / "checkpoints/mine").exists()
+
+
+def test_a_settings_file_names_the_repository(reviews, quick, tmp_path, monkeypatch):
+    published = []
+    monkeypatch.setattr(run.hub, "publish", lambda model, processor, repo_id, **options: published.append(repo_id))
+    (tmp_path / "flags.json").write_text('{"push_to_hub": true, "hub_model_id": "org/wanted", "hub_token": "any"}')
+    command(
+        "train", "--dataset", reviews, "--output_dir", tmp_path / "run", *quick, "--settings", tmp_path / "flags.json"
+    )
+    assert published == ["org/wanted"]
 
 
 def test_a_diverged_run_leaves_no_model(reviews, quick, tmp_path):

@@ -176,17 +176,30 @@ def test_early_stopping_waits_its_patience(tmp_path):
     assert trainer.state.epoch == 6
 
 
-def test_a_tie_on_the_metric_goes_to_the_lower_validation_loss(tmp_path):
+def test_the_best_weights_are_kept_between_saves_and_a_tie_goes_to_the_lower_task_loss(tmp_path):
+    rows, script, weights = tiny.examples(4), iter([(0.5, 0.1), (1, 0.6), (1, 0.4), (1, 0.5), (0.9, 0.1)]), []
+    model, processor = tiny.model_and_processor(rows)
+
+    class Scripted(CamibTrainer):
+        def evaluation_loop(self, *args, **kwargs):
+            output = super().evaluation_loop(*args, **kwargs)
+            output.metrics["eval_score"], output.metrics["eval_loss_causal"] = next(script)
+            weights.append(copy.deepcopy(model.state_dict()))
+            return output
+
+    settings = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "load_best_model_at_end": True}
+    arguments = tiny.training_arguments(tmp_path, num_train_epochs=5, metric_for_best_model="score", **settings)
+    Scripted(model, arguments, processing_class=processor, train_dataset=rows, eval_dataset=rows).train()
+    torch.testing.assert_close(model.state_dict(), weights[2], atol=0, rtol=0)
+
+
+def test_a_head_learning_rate_of_zero_leaves_the_head_alone(tmp_path):
     rows = tiny.examples(4)
     model, processor = tiny.model_and_processor(rows)
-    settings = {"eval_strategy": "epoch", "save_strategy": "epoch", "load_best_model_at_end": True}
-    arguments = tiny.training_arguments(tmp_path, num_train_epochs=4, metric_for_best_model="score", **settings)
-    data = {"train_dataset": rows, "eval_dataset": rows, "compute_metrics": lambda _: {"score": 1.0}}
-    trainer = CamibTrainer(model, arguments, processing_class=processor, **data)
-    trainer.train()
-    losses = [entry["eval_loss_causal"] for entry in trainer.state.log_history if "eval_score" in entry]
-    assert trainer.evaluate()["eval_loss_causal"] == pytest.approx(min(losses))
-    assert min(losses) < losses[0]
+    before, arguments = copy.deepcopy(model.state_dict()), tiny.training_arguments(tmp_path)
+    CamibTrainer(model, arguments, processing_class=processor, train_dataset=rows, head_learning_rate=0).train()
+    moved = {name.split(".")[0] for name, weight in model.state_dict().items() if not weight.equal(before[name])}
+    assert moved == {"text_model"}
 
 
 def test_training_logs_with_progress_bars_turned_off_by_the_environment(tmp_path, monkeypatch, capsys):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from threading import Lock
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 _MOST_THREADS = 8  # Each layer has a pool of its own.
 _LARGEST_WEIGHT = 63  # On a CPU without VNNI, sums of larger products overflow.
 _WEIGHTS_WORTH_SPINNING = 2**20
+_LENDING = Lock()
 
 
 class Int8Linear:
@@ -49,9 +51,10 @@ class Int8Linear:
 @contextmanager
 def lending_threads() -> Iterator[int]:
     """Run PyTorch on one thread, and give the number that it had. Its idle threads would spin on the cores."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield threads
-    finally:
-        torch.set_num_threads(threads)
+    with _LENDING:
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            yield threads
+        finally:
+            torch.set_num_threads(threads)

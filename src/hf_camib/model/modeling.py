@@ -145,8 +145,7 @@ class CamibForSequenceClassification(LoadedThroughShim, PreTrainedModel):
                 require_extra(module, "int8")
 
     def train(self, mode: bool = True) -> Self:
-        if mode:
-            self._constants.clear()
+        self._constants.clear()
         return super().train(mode)
 
     def forward(
@@ -174,8 +173,8 @@ class CamibForSequenceClassification(LoadedThroughShim, PreTrainedModel):
         """
         self.check_precision(precision)
         is_int8 = precision == "int8"
-        if is_int8 and (self.training or torch.is_grad_enabled()):
-            raise InputError("int8 is for inference. Call the model in eval mode, under torch.no_grad().")
+        if is_int8 and (self.training or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu")):
+            raise InputError("int8 is for inference. Call the model in eval mode, under torch.no_grad() alone.")
         if self.training and labels is not None:
             self.config.tfcd = self.config.record = None  # Both describe the weights as they were.
         packing = Packing(torch.ones_like(input_ids) if attention_mask is None else attention_mask, token_index)

@@ -1,6 +1,7 @@
 """Values derived from a module's weights, kept for as long as those weights stay the same."""
 
 from collections.abc import Callable, Hashable
+from threading import Lock
 from typing import Any, TypeVar
 
 import torch
@@ -8,17 +9,16 @@ from torch import Tensor, nn
 
 T = TypeVar("T")
 
-_PROBES_A_TENSOR = 61
-
 
 class WeightCache:
     """A cache for inference on a CPU.
 
     Fused optimisers and edits through `.data` change a weight without touching its version counter, so the cache
-    also watches a spread of each weight's values.
+    also watches one value of each row and each column.
     """
 
     def __init__(self) -> None:
+        self._lock = Lock()
         self.clear()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -34,13 +34,19 @@ class WeightCache:
         """Forget everything if `module`'s weights differ from those of the last call."""
         weights = list(module.parameters())
         identity = [(weight.data_ptr(), 0 if weight.is_inference() else weight._version) for weight in weights]
-        if identity == self._identity and torch.equal(torch.cat(self._probes), self._probed):
-            return
-        self._values, self._identity = {}, identity
-        self._probes = [weight.detach().flatten()[:: weight.numel() // _PROBES_A_TENSOR + 1] for weight in weights]
-        self._probed = torch.cat(self._probes)
+        with self._lock:
+            if identity == self._identity and torch.equal(torch.cat(self._probes), self._probed):
+                return
+            self._values, self._identity = {}, identity
+            self._probes = [probe for weight in weights for probe in _edges(weight.detach())]
+            self._probed = torch.cat(self._probes)
 
     def get(self, key: Hashable, compute: Callable[[], T]) -> T:
-        if key not in self._values:
-            self._values[key] = compute()
-        return self._values[key]
+        values = self._values  # Another thread may put a new one in its place.
+        if key not in values:
+            values[key] = compute()
+        return values[key]
+
+
+def _edges(weight: Tensor) -> list[Tensor]:
+    return [weight[0], weight[:, 0]] if weight.ndim == 2 else [weight.flatten()]

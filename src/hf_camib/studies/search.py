@@ -57,7 +57,7 @@ def search(arguments: SearchArguments, flags: Mapping[str, Any]) -> None:
 
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     study = optuna.create_study(storage=f"sqlite:///{folder / 'trials.db'}", study_name="search", load_if_exists=True)
-    identity = base.experiment | {"the data's fingerprint": corpus.fingerprint}
+    identity = base.identity(corpus)
     if changes := describe_changes(study.user_attrs.get("identity", identity), identity):
         raise InputError(f"{folder} holds another search: {changes}. Use another --output_dir, or --overwrite.")
     study.set_user_attr("identity", identity)

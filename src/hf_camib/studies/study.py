@@ -81,17 +81,13 @@ def _run_flags(flags: Mapping[str, Any], folder: Path, arm: Arm, seed: int, fold
     return shared | arm.flags | own
 
 
-def _identity(settings: Settings, corpus: Corpus) -> dict[str, Any]:
-    return settings.experiment | {"the data's fingerprint": corpus.fingerprint}
-
-
 def _is_finished(settings: Settings, corpus: Corpus, with_tfcd: bool) -> bool:
     """A finished run with other settings is an error, or with --overwrite is run again."""
     folder = settings.output_dir
     if not (folder / RESULTS_FILE).exists():
         return False
     evidence = json.loads((folder / EVIDENCE_FILE).read_bytes())
-    changes = describe_changes(evidence["identity"], _identity(settings, corpus))
+    changes = describe_changes(evidence["identity"], settings.identity(corpus))
     if not changes and with_tfcd and "tfcd" not in evidence:
         changes = "it was run without the tfcd preset, and its model is gone"
     if changes and not settings.run.overwrite:
@@ -105,7 +101,7 @@ def _run(settings: Settings, with_tfcd: bool) -> None:
     run = prepare(settings)
     trainer = fit(run)
     scored = score_run(run.predictor, run.rows.splits, settings.tfcd if settings.run.debias else None)
-    evidence = {"identity": _identity(settings, run.corpus), "diagnostics": diagnose(run.predictor, run.rows.splits)}
+    evidence = {"identity": settings.identity(run.corpus), "diagnostics": diagnose(run.predictor, run.rows.splits)}
     evidence["outputs"] = {name: found.tolist() for name, found in scored.outputs.items() if name.startswith("test")}
     evidence["outputs"]["targets"] = [example["label"] for example in run.rows.splits["test"]]
     if with_tfcd:

@@ -13,11 +13,13 @@ import torch
 from transformers import TrainingArguments
 
 from hf_camib.data.arguments import DataArguments
+from hf_camib.data.corpus import Corpus
 from hf_camib.example import MODALITIES, STREAMS, TASKS, Labels
 from hf_camib.flags import flag, pick
 from hf_camib.messages import InputError
 from hf_camib.model.configuration import VARIANTS
 from hf_camib.tfcd.arguments import TFCDArguments
+from hf_camib.training.flag_checks import check_flags, check_metric
 from hf_camib.training.recipes import LORA_LEARNING_RATE, recipe_for
 
 
@@ -94,14 +96,17 @@ class Settings:
         self.values = recipe | self.given
         self.rows, self.model = pick(RowArguments, self.values), pick(ModelArguments, self.values)
         self.run, self.tfcd = pick(RunArguments, self.values), pick(TFCDArguments, self.values).config()
-        if "lora_rank" in self.given and not self.run.use_lora:
-            raise InputError("--lora_rank does nothing without --use_lora.")
+        check_flags(self.given)
 
     @property
     def experiment(self) -> dict[str, Any]:
         """The settings that decide the result."""
         kept = {name: value for name, value in self.values.items() if not _NOT_THE_EXPERIMENT.fullmatch(name)}
         return json.loads(json.dumps({"seed": TrainingArguments.seed} | kept, sort_keys=True, default=str))
+
+    def identity(self, corpus: Corpus) -> dict[str, Any]:
+        """What must be the same for a run, study or search to go on where it stopped."""
+        return self.experiment | {"the data's fingerprint": corpus.fingerprint}
 
     @property
     def output_dir(self) -> Path:
@@ -110,17 +115,19 @@ class Settings:
         return Path(self.values.get("output_dir") or default)
 
     def training_arguments(self, labels: Labels, checkpoint_dir: Path) -> TrainingArguments:
+        check_metric(self.values.get("metric_for_best_model"), labels)
         evaluation = self.values.get("eval_strategy", "epoch")
+        logging_steps = self.values.get("logging_steps", 100)
         defaults: dict[str, Any] = {
             "use_cpu": not torch.accelerator.is_available(),  # Without it, CPU processes never join up.
             "eval_strategy": evaluation,
             "save_strategy": "epoch" if evaluation == "no" else evaluation,
-            "save_steps": self.values.get("eval_steps", TrainingArguments.save_steps),
+            "save_steps": self.values.get("eval_steps", logging_steps),
             "save_total_limit": 1,
-            "load_best_model_at_end": evaluation != "no",
+            "load_best_model_at_end": "no" not in (evaluation, self.values.get("save_strategy")),
             "metric_for_best_model": None if evaluation == "no" else "mae" if labels.is_regression else "f1_macro",
             "per_device_eval_batch_size": 64,
-            "logging_steps": 100,
+            "logging_steps": logging_steps,
             "ddp_find_unused_parameters": False,
         }
         if torch.cuda.is_available() and not self.values.keys() & {"bf16", "fp16"} and not self.values.get("use_cpu"):

@@ -43,10 +43,10 @@ class Run:
 def train(flags: Mapping[str, Any]) -> None:
     """What `train.py` does. `flags` holds the flags that were given, by name."""
     settings = Settings(flags)
-    repo_id = flags.get("hub_model_id") or settings.output_dir.resolve().name
+    repo_id = settings.values.get("hub_model_id") or settings.output_dir.resolve().name
     publishes = settings.values.get("push_to_hub") and not settings.run.dry_run
     if publishes:
-        hub.check_can_publish(repo_id, flags.get("hub_token"))
+        hub.check_can_publish(repo_id, settings.values.get("hub_token"))
     run = prepare(settings)
     model, processor, arguments = run.predictor.model, run.predictor.processor, run.arguments
     if arguments.process_index == 0:
@@ -109,10 +109,7 @@ def fit(run: Run) -> CamibTrainer:
         lora_rank=options.lora_rank if options.use_lora else None,
         callbacks=[EarlyStopping(options.patience)] if options.patience else [],
     )
-    identity = run.settings.experiment | {
-        "the data's fingerprint": run.corpus.fingerprint,
-        "processes": arguments.world_size,
-    }
+    identity = run.settings.identity(run.corpus) | {"processes": arguments.world_size}
     continues = run.folder.continues(identity)
     trainer.accelerator.wait_for_everyone()
     if not continues and arguments.should_save:
@@ -129,7 +126,8 @@ def fit(run: Run) -> CamibTrainer:
 def save(run: Run, trainer: CamibTrainer, scored: Scored, with_model: bool = True) -> None:
     """Write the results file last: it marks the run as finished."""
     corpus, model, state = run.corpus, run.predictor.model, trainer.state
-    best = [entry["epoch"] for entry in state.log_history if entry["step"] == state.best_global_step]
+    kept_step = state.best_global_step if run.arguments.load_best_model_at_end else state.global_step
+    best = [entry["epoch"] for entry in state.log_history if entry["step"] == kept_step]
     record = {
         "data": {
             "name": corpus.name,

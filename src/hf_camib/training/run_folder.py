@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_camib.messages import InputError
+from hf_camib.training.checkpoints import last_whole
 
 RESULTS_FILE = "results.json"
 PREDICTIONS_FILE = "predictions.csv"
@@ -20,11 +21,13 @@ class RunFolder:
         self._identity_file = self.checkpoints / "run.json"
 
     def refuse_if_taken(self) -> None:
+        if self.checkpoints.exists() and not self._identity_file.exists():
+            raise InputError(f"{self.checkpoints} was not made by a run here. Choose another --output_dir.")
         if self._overwrite:
             return
         if (self.path / RESULTS_FILE).exists():
             raise InputError(f"{self.path} holds a finished run. Choose another --output_dir, or pass --overwrite.")
-        taken = [name for name in (*_WRITTEN, self.checkpoints.name) if (self.path / name).exists()]
+        taken = [name for name in _WRITTEN if (self.path / name).exists()]
         if taken and not self._identity_file.exists():
             raise InputError(f"{self.path} already has a {taken[0]}. Choose another --output_dir, or pass --overwrite.")
 
@@ -33,7 +36,7 @@ class RunFolder:
         if not self._identity_file.exists():
             return False
         changes = describe_changes(json.loads(self._identity_file.read_bytes()), identity)
-        if changes and not self._overwrite:
+        if changes and not self._overwrite and last_whole(self.checkpoints):
             raise InputError(
                 f"{self.path} holds an unfinished run that differs from this one: {changes}. "
                 "Repeat its command to resume it, or pass --overwrite to start again."

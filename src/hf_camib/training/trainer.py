@@ -1,7 +1,7 @@
 """A `Trainer` for CaMIB: it takes examples, logs each loss term, and skips the work that cannot change the result."""
 
-from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -64,6 +64,8 @@ class CamibTrainer(Trainer):
                 f"{model.config.streams}. Build the model with streams=processor.stream_shapes."
             )
         args = args or TrainingArguments()
+        if args.label_smoothing_factor or kwargs.get("compute_loss_func"):
+            raise InputError("CaMIB computes its own loss, so leave out label_smoothing_factor and compute_loss_func.")
         _make_safe(args)
         kwargs.setdefault("data_collator", processing_class.collate)
         kwargs.setdefault("compute_metrics", partial(_metrics, labels=model.config.labels))
@@ -121,10 +123,11 @@ class CamibTrainer(Trainer):
             table = set(self.model.get_input_embeddings().parameters())
             backbone = set(self.model.text_model.parameters())
             decaying = set(self.get_decay_parameter_names(model))
-            groups: dict[tuple[float, float], list[nn.Parameter]] = {}
+            groups: dict[tuple[float | None, float], list[nn.Parameter]] = {}
             for name, weight in model.named_parameters():
                 if weight.requires_grad:
-                    rate = (None if weight in backbone else self.head_learning_rate) or self.args.learning_rate
+                    has_own_rate = weight not in backbone and self.head_learning_rate is not None
+                    rate = self.head_learning_rate if has_own_rate else self.args.learning_rate
                     decay = self.args.weight_decay if name in decaying and weight not in table else 0.0
                     groups.setdefault((rate, decay), []).append(weight)
             kind, settings = self.optimizer_cls_and_kwargs or self.get_optimizer_cls_and_kwargs(self.args, self.model)
@@ -175,7 +178,19 @@ class CamibTrainer(Trainer):
     def _determine_best_metric(self, metrics: dict[str, float], trial: Any) -> bool:
         if evaluations_since_best(self.args, self.state) == 0:
             self.state.best_metric = None  # The stock method then takes this one, even in a tie.
-        return super()._determine_best_metric(metrics, trial)
+        is_best = super()._determine_best_metric(metrics, trial)
+        if is_best and self.args.load_best_model_at_end:
+            self.control.should_save = True  # The next save that is due would hold other weights.
+        return is_best
+
+    def _load_callback_state(self) -> None:
+        """Runs on a resume. The state names the best checkpoint by a path, which is wrong if the folder has moved."""
+        best = Path(str(self.args.output_dir), f"{PREFIX_CHECKPOINT_DIR}-{self.state.best_global_step}")
+        if best.is_dir():
+            self.state.best_model_checkpoint = str(best)
+        elif self.args.load_best_model_at_end and self.state.best_global_step and not self.state.best_model_checkpoint:
+            raise InputError(f"The best checkpoint so far, {best}, is missing. Restore it, or start again.")
+        super()._load_callback_state()
 
     def floating_point_ops(self, inputs: dict[str, Tensor]) -> int:
         return 6 * len(inputs.get("token_index", ())) * self._weights_outside_embeddings
@@ -191,16 +206,25 @@ class CamibTrainer(Trainer):
         self._training_log.check(self.accelerator.gather)
         folder = Path(self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
         checkpoints.unmark(folder)
-        # The stock method removes older checkpoints before every process has finished writing this one.
-        keep_last, self.args.save_total_limit = self.args.save_total_limit, None
-        try:
+        with self._removing_no_checkpoints():
             super()._save_checkpoint(model, trial)
-        finally:
-            self.args.save_total_limit = keep_last
         self.accelerator.wait_for_everyone()
         if self.args.should_save:
-            checkpoints.mark_whole(folder, keep_last, self.state.best_model_checkpoint)
+            checkpoints.mark_whole(folder, self.args.save_total_limit, self.state.best_model_checkpoint)
         self.accelerator.wait_for_everyone()
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> TrainOutput:
+        with self._removing_no_checkpoints():
+            return super()._finalize_training(*args, **kwargs)
+
+    @contextmanager
+    def _removing_no_checkpoints(self) -> Iterator[None]:
+        """The stock methods remove a checkpoint while it is marked whole, and before the next one is."""
+        limit, self.args.save_total_limit = self.args.save_total_limit, None
+        try:
+            yield
+        finally:
+            self.args.save_total_limit = limit
 
     def init_hf_repo(self, token: str | None = None, private: bool | None = None) -> None:
         """Check the token before training. Nothing reaches the Hub until `push_to_hub`."""
