@@ -8,6 +8,7 @@ from hf_camib import Labels
 from hf_camib.data.parquet import read_corpus
 from hf_camib_command import COMMANDS
 from tests import tiny
+from tests.data import layouts
 from tests.tiny import command
 
 
@@ -26,13 +27,42 @@ def test_predict_keeps_the_users_columns_and_agrees_with_the_pipeline(trained, t
 
 
 def test_evaluate_repeats_the_runs_test_scores(trained, reviews, tmp_path, capsys):
-    test_ids = {row["id"] for row in tiny.read_csv(trained / "split.csv") if row["split"] == "test"}
-    header, *lines = reviews.read_text().splitlines()
-    (tmp_path / "test.csv").write_text("\n".join([header, *(line for line in lines if line.split(",")[0] in test_ids)]))
-    command("evaluate", trained, tmp_path / "test.csv")
+    command("evaluate", trained, reviews)
     found, results = json.loads(capsys.readouterr().out), tiny.results_of(trained)
     assert found["model"] == pytest.approx(results["test"], abs=1e-5)
     assert found["debiased"] == pytest.approx(results["test_debiased"], abs=1e-5)
+
+
+def test_another_table_of_the_same_name_is_read_whole(trained, reviews, tmp_path, said):
+    (tmp_path / reviews.name).write_text("\n".join(reviews.read_text().splitlines()[:101]))
+    command("evaluate", trained, tmp_path / reviews.name)
+    assert "Scored 100 rows" in said.text and "every row is read" in said.text
+
+
+def test_evaluate_takes_the_runs_fold_and_leaves_out_the_context_that_training_did(quick, tmp_path, capsys):
+    layouts.write_mustard(layouts.utterances(widths=(3, 2)), tmp_path)
+    data = ["mustard", "--data_dir", tmp_path]
+    command("train", "--dataset", *data, "--fold", "2", "--no_use_context", "--output_dir", tmp_path / "run", *quick)
+    capsys.readouterr()
+    command("evaluate", tmp_path / "run", *data)
+    expected = tiny.results_of(tmp_path / "run")["test"]
+    assert json.loads(capsys.readouterr().out)["model"] == pytest.approx(expected, abs=1e-6)
+    detect = pipeline("multimodal-sarcasm", model=str(tmp_path / "run"))
+    assert detect({"text": "good", "context": "bad day"}) == detect({"text": "good"}) | {"ignored": ["context"]}
+
+
+def test_split_writes_nothing_when_a_few_groups_allow_no_shift(reviews, tmp_path):
+    rows = [
+        row | {"id": f"{row['id']}-{show}", "text": f"{row['text']} s{show}", "group": show}
+        for show in "abc"
+        for row in tiny.read_csv(reviews)[:40]
+    ]
+    tiny.write_rows(tmp_path / "shows.jsonl", rows)
+    arguments = ["split", tmp_path / "shows.jsonl", "--task", "humor", "--output_dir", tmp_path / "shifted"]
+    with pytest.raises(SystemExit, match="--ignore_groups"):
+        command(*arguments)
+    command(*arguments, "--ignore_groups")
+    assert read_corpus(tmp_path / "shifted").task == "humor"
 
 
 def test_calibrate_updates_the_checkpoint_and_its_card(trained, reviews, tmp_path, capsys):
@@ -40,10 +70,10 @@ def test_calibrate_updates_the_checkpoint_and_its_card(trained, reviews, tmp_pat
     (tmp_path / "words.txt").write_text("Film\nday\n")
     command("calibrate", folder, reviews, "--tfcd_lexicon", tmp_path / "words.txt", "--tfcd_method", "grid")
     printed = capsys.readouterr().out
-    assert all(title in printed for title in ("160 rows", "No debiasing", "Tuned threshold", "grid (used)", "Shrunk"))
+    assert all(title in printed for title in ("16 rows", "No debiasing", "Tuned threshold", "grid (used)", "Shrunk"))
     answer = pipeline("multimodal-sarcasm", model=str(folder))("a good film", explain=True)[0]
     assert answer["explanation"]["masked_text"] == "a good [MASK]"
-    assert "chosen on 160 rows" in (folder / "README.md").read_text()
+    assert "chosen on 16 rows" in (folder / "README.md").read_text()
     assert (folder / "model.safetensors").read_bytes() == (trained / "model.safetensors").read_bytes()
 
 
@@ -77,6 +107,11 @@ def test_split_writes_a_data_set_that_trains(reviews, quick, tmp_path, capsys):
         ("train --dataset {reviews} --resume_from_checkpoint true", "repeat its command"),
         ("train --dataset {reviews} --report_to wanbd", "needs that package"),
         ("train --dataset {reviews} --text_backbone {backbone} --label_smoothing_factor 0.1", "its own loss"),
+        ("train --dataset {reviews} --split_seed -1", "must not be negative"),
+        ("study --dataset {reviews} --seeds -1", "whole number"),
+        ("study --dataset {reviews} --vary dropout=1.5", "below 1"),
+        ("study --dataset {reviews} --vary split_seed=1", "share their seeds and rows"),
+        ("study --dataset {reviews} --modality_sets text,visual", "not every row has"),
         ("train --task humor", "labelled for sarcasm"),
         ("predict ./absent {reviews}", "Cannot load the checkpoint"),
         ("predict {trained} {reviews} --output {reviews}", "would replace the input"),

@@ -10,7 +10,7 @@ from typing import Any
 from transformers import HfArgumentParser
 from transformers.utils import logging as transformers_logging
 
-from hf_camib.example import SPLITS
+from hf_camib.example import SPLITS, TASKS
 from hf_camib.flags import pick, split_off
 from hf_camib.messages import InputError, NonFiniteLossError, is_main_process, logger
 from hf_camib.model.modeling import PRECISIONS
@@ -136,8 +136,11 @@ def _split(parser: _Parser) -> None:
     parser.add("dataset", "A table, a folder of tables by split, a Hub id or a benchmark's name.")
     parser.add("--output_dir", "Where to write the split, as Parquet that --dataset reads.", type=Path, required=True)
     parser.add("--seed", "Seeds the annealing.", type=int, default=0)
+    parser.add("--task", "What the labels mean, as for training.", choices=TASKS)
+    parser.add("--ignore_groups", "Let a group's rows part, as when there are few groups.", action="store_true")
     flags = parser.parse(DataArguments)
-    print(write_shifted_split(pick(DataArguments, flags), flags["output_dir"], flags["seed"]))
+    options = {"seed": flags["seed"], "task": flags["task"], "keep_groups": not flags["ignore_groups"]}
+    print(write_shifted_split(pick(DataArguments, flags), flags["output_dir"], **options))
 
 
 def _study(parser: _Parser) -> None:

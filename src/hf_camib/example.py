@@ -132,6 +132,16 @@ def context_words_of(example: Example) -> list[str]:
     return [word for sentence in example["context"] for word in sentence.split()] if has(example, "context") else []
 
 
+def without_context(example: Example) -> Example:
+    """A copy with no context, and none of the feature rows that went with its words."""
+    kept: Any = {key: value for key, value in example.items() if key != "context"}
+    dropped, words = len(context_words_of(example)), len(words_of(example))
+    for name in STREAMS:
+        if has(kept, name) and hasattr(kept[name], "__len__") and len(kept[name]) == dropped + words:
+            kept[name] = kept[name][dropped:]
+    return kept
+
+
 def each_example(source: Iterable[str | Mapping[str, Any]]) -> Iterator[Example]:
     """Checked examples from any iterable, a `datasets.Dataset` included, read only as they are asked for."""
     if hasattr(source, "with_format") and hasattr(source, "num_rows"):

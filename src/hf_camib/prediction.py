@@ -109,7 +109,7 @@ class Predictor:
             yield from self._predict_window(given, debias is not False, _Pass(explain, batch_size, precision))
 
     def _read(self, examples: list[Example]) -> list[Example]:
-        return self.processor.to(self.model.device).read_media(examples)
+        return self.processor.to(self.model.device).read(examples)
 
     def _predict_window(self, given: list[Example], debias: bool, how: _Pass) -> list[Prediction]:
         examples = self._read(given)

@@ -12,9 +12,9 @@ from tqdm.auto import tqdm
 from hf_camib import hub
 from hf_camib.cards import is_edited, model_card
 from hf_camib.data.arguments import DataArguments
-from hf_camib.data.loading import stream_rows
 from hf_camib.data.tables import Row, write_records
 from hf_camib.example import Example
+from hf_camib.held_out import rows_for
 from hf_camib.messages import InputError, is_main_process, logger
 from hf_camib.metrics import score
 from hf_camib.pipelines import answers_to, notes_on
@@ -52,7 +52,8 @@ def predict_file(
         kept, read = tee(rows)
         return map(record, kept, predictor.predict(map(_example_of, read), **settings))
 
-    records = _with_progress(stream_across_processes(work, stream_rows(data, None, split)))
+    rows = rows_for(predictor.model.config, data, split, labelled=False)
+    records = _with_progress(stream_across_processes(work, rows))
     if is_main_process():
         write_records(output, records)
     else:
@@ -75,9 +76,11 @@ def evaluate_file(
                 [*notes_on(prediction)],
             )
 
-    found = list(_with_progress(stream_across_processes(work, stream_rows(data, predictor.labels, split))))
+    rows = rows_for(predictor.model.config, data, split, labelled=True)
+    found = list(_with_progress(stream_across_processes(work, rows)))
     if not found:
         raise InputError(f"{data.dataset} has no rows to evaluate.")
+    logger.info(f"Scored {len(found)} rows.")
     targets, raw, debiased, notes = zip(*found, strict=True)
     for name, meaning in (("truncated", "were cut short"), ("missing", "lacked a modality that the model reads")):
         if count := sum(name in row for row in notes):
@@ -97,7 +100,8 @@ def calibrate_checkpoint(
     if output is not None and output.exists() and any(output.iterdir()):
         raise InputError(f"{output} is not empty. Choose another --output_dir.")
     edited = _edited_card(source)
-    report = predictor.calibrate(map(_example_of, stream_rows(data, predictor.labels, split)), config)
+    rows = rows_for(predictor.model.config, data, split, labelled=True)
+    report = predictor.calibrate(map(_example_of, rows), config)
     if is_main_process() and output is not None:
         hub.save_checkpoint(predictor.model, predictor.processor, output)
     elif is_main_process():

@@ -166,8 +166,9 @@ def test_a_hub_data_set_keeps_its_class_names_and_embedded_media(monkeypatch):
     )
 
     def part(labels):
-        media = {"image": {"bytes": b"picture", "path": None}, "audio": {"bytes": b"sound", "path": "a.wav"}}
-        rows = [{"sentence": f"{label} {row}", "label": label, **media} for row, label in enumerate(labels)]
+        rows = [{"sentence": f"{label} {row}", "label": label} for row, label in enumerate(labels)]
+        for number, row in enumerate(rows):
+            row |= {"image": {"bytes": b"picture %d" % number}, "audio": {"bytes": b"sound", "path": "a.wav"}}
         return datasets.Dataset.from_list(rows, features=features)
 
     hub = {("org/jokes", "en"): {"train": part([0, 1] * 10), "validation": part([0, 1]), "test": part([-1] * 5)}}
@@ -175,7 +176,7 @@ def test_a_hub_data_set_keeps_its_class_names_and_embedded_media(monkeypatch):
     corpus = load("org/jokes", dataset_config="en")
     assert (corpus.name, corpus.labels, corpus.task, sizes(corpus)) == ("org/jokes", HUMOR_CLASSES, "humor", [18, 2, 2])
     row = corpus.splits["validation"][0]
-    assert (row["text"], row["label"], row["image"]["bytes"]) == ("0 0", 1, b"picture")
+    assert (row["text"], row["label"], row["image"]["bytes"]) == ("0 0", 1, b"picture 0")
     assert Path(row["audio"]).read_bytes() == b"sound"
     assert len(examples("org/jokes", "test", dataset_config="en")) == 5
 
@@ -207,3 +208,10 @@ def test_the_options_parse_as_flags():
     flags = ["--label_range", "-3", "3", "--problem_type", "regression", "--id_column", "", "--literal_quotes"]
     expected = TableOptions(label_range=[-3, 3], problem_type="regression", id_column="", literal_quotes=True)
     assert HfArgumentParser(TableOptions).parse_args_into_dataclasses(flags) == (expected,)
+
+
+def test_a_drawn_split_keeps_the_rows_of_one_picture_together(tmp_path):
+    lines = [f"caption {number},{number % 20}.jpg,{number % 2}" for number in range(100)]
+    (tmp_path / "rows.csv").write_text("\n".join(["text,image,label", *lines]))
+    splits = load_table_corpus(str(tmp_path / "rows.csv"), TableOptions()).splits
+    assert sum(len(set(rows["image"])) for rows in splits.values()) == 20

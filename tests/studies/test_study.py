@@ -54,7 +54,7 @@ def test_the_tables_summarise_the_runs_own_results(studied):
         runs = (folder / "runs" / row["Arm"].replace(" ", "-")).iterdir()
         found = [tiny.results_of(run)["test"]["f1_macro"] for run in runs]
         assert row["f1_macro"] == pytest.approx({"mean": np.mean(found), "sd": np.std(found, ddof=1)})
-    assert all(row["accuracy"]["low"] > 0 for row in tables["Change from text alone"])
+    assert all(row["accuracy"]["change"] > 0.2 for row in tables["Change from text alone"])
     assert not list(folder.rglob("*.safetensors")) and not list(folder.rglob("checkpoints"))
 
 
@@ -128,6 +128,14 @@ def test_the_interval_is_scipys_for_one_seed_and_widens_when_seeds_disagree():
     found = paired_bootstrap(differences)
     assert (found["low"], found["high"]) == pytest.approx(expected, abs=0.01)
     assert paired_bootstrap(differences + np.array([[-1], [0], [1]]))["high"] > found["high"] + 0.5
+
+
+@pytest.mark.parametrize("seed_noise", [0, 0.02])
+def test_the_interval_of_three_seeds_seldom_finds_a_difference_that_is_not_there(seed_noise, monkeypatch):
+    monkeypatch.setattr("hf_camib.studies.findings._RESAMPLES", 200)
+    random = np.random.default_rng(0)
+    draws = (random.normal(0, 0.1, 500) + random.normal(0, seed_noise, (3, 1)) for _ in range(300))
+    assert 0.02 < np.mean([found["low"] * found["high"] > 0 for found in map(paired_bootstrap, draws)]) < 0.09
 
 
 def test_the_probe_is_scikit_learns_ridge():

@@ -122,8 +122,8 @@ def test_a_function_that_returns_scores():
         ([], "got none"),
         ([{"text": "a", "label": 0}, "b"], "Row 2 has no 'label'"),
         ([{"text": "a", "label": "yes"}], "Row 1: .*not_sarcastic, sarcastic"),
-        ([{"text": "a", "label": -1}], "index from 0 to 1"),
-        ([{"text": "a", "label": 0.5}], "index from 0 to 1"),
+        ([{"text": "a", "label": -1}], "or its index"),
+        ([{"text": "a", "label": 0.5}], "or its index"),
         ([{"txt": "a", "label": 0}], "Row 1: Unknown key 'txt'"),
     ],
 )

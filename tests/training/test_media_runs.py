@@ -84,6 +84,35 @@ detect.save_pretrained("copy")
     assert not [name for name, content in published.items() if bytes(tmp_path_factory.getbasetemp()) in content]
 
 
+@pytest.fixture
+def one_silent(clips, tmp_path):
+    folder = shutil.copytree(clips, tmp_path / "clips")
+    write_clip(folder / "3.mp4", frames=grey_ramp(8))
+    return folder / "clips.csv"
+
+
+def test_a_model_left_with_one_stream_by_a_silent_clip_still_reads_clips(one_silent, quick, tmp_path):
+    flags = [*extractor_flags(tmp_path / "extractors"), "--output_dir", tmp_path / "run"]
+    command("train", "--dataset", one_silent, *quick, *flags)
+    detect = pipeline("multimodal-humor", model=str(tmp_path / "run"))
+    assert detect.model.config.modalities == ["text", "visual"]
+    assert detect({"text": "good", "video": one_silent.with_name("0.mp4")}).keys() == {"label", "score"}
+
+
+@pytest.mark.parametrize(("on_missing", "rows"), [("skip", 39), ("blank", 40)])
+def test_a_study_gives_every_arm_the_same_clips_and_notices_a_changed_one(
+    on_missing, rows, one_silent, quick, tmp_path
+):
+    flags = [*extractor_flags(tmp_path / "extractors"), "--on_missing", on_missing, "--output_dir", tmp_path / "study"]
+    arguments = ["study", "--dataset", one_silent, *quick, *flags, "--seeds", "0", "--variants", "plain"]
+    command(*arguments)
+    counts = [sum(tiny.results_of(run)["data"]["rows"].values()) for run in tmp_path.glob("study/runs/*/*")]
+    assert counts == [rows, rows]
+    write_talk(one_silent.with_name("5.mp4"), seconds=1, pitch=999)
+    with pytest.raises(SystemExit, match="media's fingerprint"):
+        command(*arguments)
+
+
 def test_every_bad_file_is_listed_before_training(clips, quick, tmp_path):
     folder = shutil.copytree(clips, tmp_path / "clips")
     (folder / "3.mp4").unlink()

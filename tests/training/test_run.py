@@ -20,7 +20,7 @@ def test_the_folder_holds_results_that_its_predictions_bear_out(trained):
     assert results["test_debiased"]["f1"] == pytest.approx(debiased)
     history = [entry["eval_f1_macro"] for entry in results["history"] if "eval_f1_macro" in entry]
     assert results["validation"]["f1_macro"] == pytest.approx(max(history))
-    assert results["best_epoch"] == history.index(max(history)) + 1
+    assert history[int(results["best_epoch"]) - 1] == max(history)
     assert not (trained / "checkpoints").exists()
 
 
@@ -125,3 +125,8 @@ def test_three_real_modalities_train_and_predict_split_by_video(shared_data, qui
     for row in tiny.read_csv(tmp_path / "predictions.csv"):
         assert "missing" not in answers[row["id"]]
         assert answers[row["id"]]["score"] == pytest.approx(float(row["prediction_debiased"]), abs=1e-5)
+
+
+def test_a_converted_benchmark_keeps_its_recipe(tmp_path):
+    (tmp_path / "hf_camib_corpus.json").write_text('{"name": "mosei"}')
+    assert Settings({"dataset": str(tmp_path)}).model.lambda1 == 1.0

@@ -13,8 +13,8 @@ from scipy import sparse
 from tqdm.auto import tqdm
 
 from hf_camib.data.corpus import Corpus
-from hf_camib.data.splitting import assign_splits, find_blocks, stratify
-from hf_camib.example import SPLITS, words_of
+from hf_camib.data.splitting import assign_splits, files_of, find_blocks, stratify
+from hf_camib.example import SPLITS, STREAMS, words_of
 from hf_camib.messages import InputError
 
 VOCABULARY_SIZE = 2000
@@ -51,23 +51,26 @@ def shift_corpus(
     test_fraction: float = 0.2,
     validation_fraction: float = 0.1,
     steps: int | None = None,
+    keep_groups: bool = True,
 ) -> tuple[Corpus, ShiftReport]:
     """Pool a corpus' rows and split them so that words go with different labels in training and in test.
 
     Validation is a random part of what test leaves. By default, `steps` grows with the number of groups.
     """
     pool = concatenate_datasets(list(corpus.splits.values()))
-    labels, groups, texts = _outline(pool)
+    labels, groups, texts, files = _outline(pool)
+    groups = groups if keep_groups else [None] * len(pool)
     train_fraction = 1 - test_fraction - validation_fraction
     fractions = dict(zip(SPLITS, (train_fraction, validation_fraction, test_fraction), strict=True))
-    drawn = np.array(assign_splits(labels, fractions=fractions, groups=groups, texts=texts, seed=seed), dtype=object)
+    names = assign_splits(labels, fractions=fractions, groups=groups, texts=texts, files=files, seed=seed)
+    drawn = np.array(names, dtype=object)
 
     values = np.array(labels)
     targets = values[:, None] if corpus.labels.is_regression else np.eye(len(corpus.labels.names))[values]
     # Halving class shares makes the gap a total variation distance.
     centred = (targets - targets.mean(0)) / ((values.std() or 1) if corpus.labels.is_regression else 2)
     statistics = _WordStatistics(texts, centred)
-    blocks = find_blocks(len(pool), groups, texts)
+    blocks = find_blocks(len(pool), groups, texts, files)
     balance = _Balance(labels, centred if corpus.labels.is_regression else None, drawn == "test", test_fraction)
     if steps is None:
         steps = min(MAX_STEPS, 600 * len(blocks), 60_000 + 15 * len(blocks))
@@ -79,6 +82,7 @@ def shift_corpus(
         fractions={part: fractions[part] / (1 - test_fraction) for part in ("train", "validation")},
         groups=[groups[row] for row in rest],
         texts=[texts[row] for row in rest],
+        files=[files[row] for row in rest],
         seed=seed,
     )
     report = ShiftReport(
@@ -97,10 +101,13 @@ def shift_corpus(
     ), report
 
 
-def _outline(pool: Dataset) -> tuple[list[float], list[str | None], list[str]]:
-    columns = [name for name in ("label", "group", "text", "words") if name in pool.column_names]
-    rows = pool.select_columns(columns).with_format("arrow")[:].to_pylist()
-    return [row["label"] for row in rows], [row.get("group") for row in rows], [" ".join(words_of(row)) for row in rows]
+def _outline(pool: Dataset) -> tuple[list[float], list[str | None], list[str], list[str]]:
+    columns = [name for name in pool.column_names if name not in STREAMS]
+    batches = pool.select_columns(columns).with_format("arrow").iter(256)
+    rows = (row for batch in batches for row in batch.to_pylist())
+    outlines = [(row["label"], row.get("group"), " ".join(words_of(row)), files_of(row)) for row in rows]
+    labels, groups, texts, files = map(list, zip(*outlines, strict=True))
+    return labels, groups, texts, files
 
 
 class _WordStatistics:

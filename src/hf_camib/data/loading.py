@@ -30,9 +30,11 @@ def load_corpus(data: DataArguments, task: str | None = None, known_labels: Labe
 def stream_rows(data: DataArguments, labels: Labels | None, split: str | None) -> Iterator[Row]:
     """The rows of one split, or all of them. With `labels`, every row's label is one of a model's."""
     if _is_table(data):
-        yield from read_rows(data.dataset, data, labels=labels, split=split)
-        return
-    corpus = load_corpus(data)
+        return read_rows(data.dataset, data, labels=labels, split=split)
+    return rows_of(load_corpus(data), labels, split)
+
+
+def rows_of(corpus: Corpus, labels: Labels | None, split: str | None) -> Iterator[Row]:
     if labels is not None and labels != corpus.labels:
         raise InputError(f"The model predicts {labels}, but {corpus.name} is labelled with {corpus.labels}.")
     for name in [split] if split else corpus.splits:
@@ -42,8 +44,15 @@ def stream_rows(data: DataArguments, labels: Labels | None, split: str | None) -
             yield Row(cells=cells, example=example, where=f"{corpus.name}, row {example['id']}")
 
 
-def write_shifted_split(data: DataArguments, folder: Path, seed: int) -> ShiftReport:
-    shifted, report = shift_corpus(load_corpus(data), seed=seed)
+def write_shifted_split(
+    data: DataArguments, folder: Path, seed: int, task: str | None = None, keep_groups: bool = True
+) -> ShiftReport:
+    shifted, report = shift_corpus(load_corpus(data, task), seed=seed, keep_groups=keep_groups)
+    if report.shift <= report.random_shift:
+        raise InputError(
+            f"No split was written, since the rows allow none that is more shifted than a random one. If they have "
+            f"only a few groups, pass --ignore_groups.\n{report}"
+        )
     parquet.write_corpus(shifted, folder, description=str(report))
     return report
 

@@ -4,6 +4,7 @@ import json
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from importlib.resources import files
@@ -28,6 +29,13 @@ BATCH_ROWS = 256
 
 def is_converted(path: str | Path) -> bool:
     return (Path(path) / MANIFEST).is_file()
+
+
+def converted_name(path: str | Path) -> str | None:
+    """The name of the data set that a converted folder holds. `read_corpus` reports a damaged one."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return str(json.loads((Path(path) / MANIFEST).read_bytes())["name"])
+    return None
 
 
 def write_corpus(corpus: Corpus, folder: str | Path, *, description: str = "") -> None:

@@ -3,9 +3,12 @@
 import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
+import xxhash
 
+from hf_camib.example import MEDIA
 from hf_camib.messages import InputError
 
 SCORE_BINS = 10
@@ -19,16 +22,19 @@ def assign_splits(
     fractions: Mapping[str, float],
     groups: Sequence[str | None] | None = None,
     texts: Sequence[str] | None = None,
+    files: Sequence[str] | None = None,
     seed: int = 0,
 ) -> list[str]:
     """Name a part for each row, so that each part gets about its fraction of every class or band of scores."""
     if not fractions or min(fractions.values()) <= 0 or abs(sum(fractions.values()) - 1) > 1e-6:
         raise InputError(f"The fractions of a split must be positive and add up to 1, but are {dict(fractions)}.")
-    blocks = find_blocks(len(labels), groups, texts)
+    if seed < 0:
+        raise InputError(f"A split's seed must not be negative, but is {seed}.")
+    blocks = find_blocks(len(labels), groups, texts, files)
     if len(blocks) < len(fractions):
         raise InputError(
-            f"Cannot split {len(labels)} rows into {', '.join(fractions)}: rows that share a group or a text stay "
-            f"together, which leaves only {len(blocks)} to share out. Add rows, use finer groups or give the split."
+            f"Cannot split {len(labels)} rows into {', '.join(fractions)}: rows that share a group, text or file "
+            f"stay together, which leaves {len(blocks)} to share out. Add rows, use finer groups or give the split."
         )
     strata, rng = stratify(labels), np.random.default_rng(seed)
     # A few large groups seldom balance at the first try, and with so few, more tries are cheap.
@@ -37,8 +43,8 @@ def assign_splits(
     return min(draws, key=lambda parts: _imbalance(np.array(parts), np.array(strata), fractions))
 
 
-def find_blocks(count: int, groups: Sequence[str | None] | None, texts: Sequence[str] | None) -> list[list[int]]:
-    """Gather the rows that a split must not separate: those linked by a group, a text or a chain of both."""
+def find_blocks(count: int, *links: Sequence[str | None] | None) -> list[list[int]]:
+    """Gather the rows that a split must not separate: those that share a value of any link, also by a chain."""
     parents = list(range(count))
 
     def root(row: int) -> int:
@@ -47,7 +53,7 @@ def find_blocks(count: int, groups: Sequence[str | None] | None, texts: Sequence
             row = parents[row]
         return row
 
-    for keys in (groups, texts):
+    for keys in links:
         if keys is None:
             continue
         first_rows: dict[str, int] = {}
@@ -58,6 +64,13 @@ def find_blocks(count: int, groups: Sequence[str | None] | None, texts: Sequence
     for row in range(count):
         blocks.setdefault(root(row), []).append(row)
     return list(blocks.values())
+
+
+def files_of(example: Mapping[str, Any]) -> str:
+    """Equal for rows that show the same picture, or the same span of a recording."""
+    values = [example[key] for key in MEDIA if example.get(key) is not None]
+    names = [value if isinstance(value, str) else xxhash.xxh3_64_hexdigest(repr(value).encode()) for value in values]
+    return repr([names, example.get("start"), example.get("end")]) if names else ""
 
 
 def stratify(labels: Sequence[float]) -> list[int]:

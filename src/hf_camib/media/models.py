@@ -59,9 +59,13 @@ class Models:
     def save_bundle(self, folder: Path) -> None:
         if self._bundle is not None and folder.resolve() == self._bundle.resolve():
             return
-        for role in self._settings.roles:
+        settings = self._settings
+        # Training on rows with text goes ahead without a Whisper that it cannot reach.
+        is_unreached = bool(settings.revisions) and settings.transcriber not in settings.revisions
+        roles = [role for role in settings.roles if role != "transcriber" or not is_unreached]
+        for role in roles:
             self[role].save(folder / role)
-        revisions = {role: self.pinned(role)[1] for role in self._settings.roles}
+        revisions = {role: self.pinned(role)[1] for role in roles}
         (folder / MANIFEST).write_text(json.dumps(revisions, indent=2) + "\n")
 
     def _load(self, role: str) -> Any:

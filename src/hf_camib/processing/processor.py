@@ -21,6 +21,7 @@ from hf_camib.example import (
     context_words_of,
     each_example,
     has,
+    without_context,
     words_of,
 )
 from hf_camib.media import MediaExtractor, MediaSettings, streams_offered
@@ -34,6 +35,7 @@ from hf_camib.remote_code import SHIM_MODULE, LoadedThroughShim, write_shim
 
 MAX_TEXT_CHARACTERS = 1_000_000
 BUNDLE_FOLDER = "extractors"
+_SAVED = ("max_length", "streams", "feature_source", "media", "bundled", "reads_context")
 _DOWNLOAD_OPTIONS = ("revision", "token", "cache_dir", "local_files_only")
 
 
@@ -47,6 +49,7 @@ class CamibProcessor(LoadedThroughShim, ProcessorMixin):
         feature_source: What made the training features. Examples that name another source are refused.
         media: The `MediaSettings` that made the features from raw files, as a dict.
         bundled: Whether the media extractors are saved with the processor.
+        reads_context: Whether training had contexts. A model that never saw one is misled by it.
     """
 
     shortest_length = 4
@@ -59,6 +62,7 @@ class CamibProcessor(LoadedThroughShim, ProcessorMixin):
         feature_source: str | None = None,
         media: dict[str, Any] | None = None,
         bundled: bool = False,
+        reads_context: bool = True,
     ) -> None:
         super().__init__(tokenizer)
         if max_length < self.shortest_length:
@@ -68,6 +72,7 @@ class CamibProcessor(LoadedThroughShim, ProcessorMixin):
         self.feature_source = feature_source
         self.media = media
         self.bundled = bundled
+        self.reads_context = reads_context
         self._bundle: Path | None = None
         self._device: Any = "cpu"
         self.auto_map = {"AutoProcessor": f"{SHIM_MODULE}.CamibProcessor"}
@@ -101,7 +106,8 @@ class CamibProcessor(LoadedThroughShim, ProcessorMixin):
         sources = sorted({row["feature_source"] for row in rows if "feature_source" in row}) if streams else []
         if len(sources) > 1:
             raise InputError(f"The training rows mix features from {' and '.join(sources)}. Train on one kind.")
-        return cls(tokenizer, max_length, streams, sources[0] if sources else None, asdict(media) if media else None)
+        source, reads_context = sources[0] if sources else None, any("context" in row for row in rows)
+        return cls(tokenizer, max_length, streams, source, asdict(media) if media else None, False, reads_context)
 
     @property
     def stream_shapes(self) -> dict[str, dict[str, Any]]:
@@ -134,9 +140,16 @@ class CamibProcessor(LoadedThroughShim, ProcessorMixin):
         return MediaExtractor(self._media_settings, device=self._device, bundle=self._bundle)
 
     def ignored(self, example: Example) -> list[str]:
-        """The example's features and files that play no part in the answer."""
+        """The example's context, features and files that play no part in the answer."""
         read = {*self.streams, *keys_read(example, self.extractor.settings).values()}
-        return [key for key in (*STREAMS, *MEDIA) if key not in read and has(example, key)]
+        optional = (*STREAMS, *MEDIA) if self.reads_context else ("context", *STREAMS, *MEDIA)
+        return [key for key in optional if key not in read and has(example, key)]
+
+    def read(self, examples: Sequence[Example], cache: bool = False) -> list[Example]:
+        """The examples as training would have had them."""
+        if not self.reads_context:
+            examples = [without_context(example) if "context" in example else example for example in examples]
+        return self.read_media(examples, cache)
 
     def read_media(self, examples: Sequence[Example], cache: bool = False) -> list[Example]:
         """The examples with text and features in place of any files, made as they were in training."""
@@ -161,7 +174,7 @@ class CamibProcessor(LoadedThroughShim, ProcessorMixin):
         """With `cache`, features taken from raw files are kept on disk for the next run."""
         if not examples:
             return []
-        examples = self.read_media(examples, cache)
+        examples = self.read(examples, cache)
         contexts, texts = [context_words_of(one) for one in examples], [words_of(one) for one in examples]
         for example, context, text in zip(examples, contexts, texts, strict=True):
             with blaming(example):
@@ -206,7 +219,7 @@ class CamibProcessor(LoadedThroughShim, ProcessorMixin):
 
     def to_dict(self) -> dict[str, Any]:
         # The stock method copies every attribute first, the loaded extractors included.
-        saved = {name: getattr(self, name) for name in ("max_length", "streams", "feature_source", "media", "bundled")}
+        saved = {name: getattr(self, name) for name in _SAVED}
         if self.media and self.bundled:
             saved["media"] = asdict(without_folders(self._media_settings))
         return deepcopy(saved) | {"auto_map": self.auto_map, "processor_class": type(self).__name__}

@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import stats
 
+from hf_camib.data.tables.records import read_records
 from hf_camib.example import Labels
 from hf_camib.metrics import score
 from hf_camib.studies.plan import Arm
-from hf_camib.training.run_folder import RESULTS_FILE
+from hf_camib.training.run_folder import PREDICTIONS_FILE, RESULTS_FILE
 
 EVIDENCE_FILE = "evidence.json"
 _RESAMPLES = 2000
@@ -50,7 +52,7 @@ class Findings:
     def difference(self, metric: str, found: tuple[Arm, str], baseline: tuple[Arm, str]) -> dict[str, float] | None:
         """The mean change in a test metric, with its interval. `None` if the two were tested on other rows."""
         ours, theirs = (self._row_scores(metric, *side) for side in (found, baseline))
-        same_rows = np.array_equal(self.pooled(found[0], "targets"), self.pooled(baseline[0], "targets"))
+        same_rows = [run["ids"] for run in self.runs(found[0])] == [run["ids"] for run in self.runs(baseline[0])]
         return paired_bootstrap(ours - theirs) if same_rows else None
 
     def _row_scores(self, metric: str, arm: Arm, part: str) -> NDArray:
@@ -64,12 +66,16 @@ class Findings:
 
 
 def paired_bootstrap(differences: NDArray) -> dict[str, float]:
-    """The mean of (seeds, rows) paired differences, and a 95% interval from resampling both seeds and rows."""
+    """The mean of (seeds, rows) paired differences, and a 95% interval.
+
+    Rows are resampled. Resampling a few seeds would understate their spread, so their error is drawn from Student's t.
+    """
     random, (seeds, rows) = np.random.default_rng(0), differences.shape
-    means = [
-        differences[random.integers(seeds, size=seeds)].mean(0)[random.integers(rows, size=rows)].mean()
-        for _ in range(_RESAMPLES)
-    ]
+    by_row = differences.mean(0)
+    means = np.array([by_row[random.integers(rows, size=rows)].mean() for _ in range(_RESAMPLES)])
+    if seeds > 1:
+        errors = stats.t.ppf((np.arange(_RESAMPLES) + 0.5) / _RESAMPLES, seeds - 1)
+        means += errors * differences.mean(1).std(ddof=1) / seeds**0.5
     low, high = np.quantile(means, [0.025, 0.975]).tolist()
     return {"change": float(differences.mean()), "low": low, "high": high}
 
@@ -83,4 +89,5 @@ def mean_metrics(found: Sequence[dict[str, float]]) -> dict[str, float]:
 
 def _read(folder: Path) -> dict[str, Any]:
     results, evidence = (json.loads((folder / name).read_bytes()) for name in (RESULTS_FILE, EVIDENCE_FILE))
+    results["ids"] = [cells["id"] for _, cells in read_records(folder / PREDICTIONS_FILE)]
     return results | {"outputs": evidence["outputs"], **evidence["diagnostics"], "tfcd_study": evidence.get("tfcd")}

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from itertools import combinations
 from typing import Any
 
+from hf_camib.data.arguments import DataArguments
 from hf_camib.example import MODALITIES
 from hf_camib.flags import flag
 from hf_camib.messages import InputError
@@ -51,6 +52,8 @@ def plan_arms(arguments: StudyArguments, streams: Sequence[str]) -> list[Arm]:
     presets = arguments.presets or []
     variants = [*(arguments.variants or ["camib"]), *(VARIANTS if "ablations" in presets else ())]
     sets = [_modality_set(text) for text in arguments.modality_sets or ()] or [("text", *streams)]
+    if absent := {name for chosen in sets for name in chosen} - {"text", *streams}:
+        raise InputError(f"--modality_sets names {min(absent)}, which not every row has. See --modalities.")
     if "modalities" in presets:
         sets += [("text", *chosen) for size in range(len(streams)) for chosen in combinations(streams, size + 1)]
     sets = sorted({*sets, ("text",)}, key=lambda chosen: (-len(chosen), chosen))
@@ -73,6 +76,8 @@ def _modality_set(text: str) -> tuple[str, ...]:
 
 def _sweep(text: str) -> tuple[str, tuple[float, ...]]:
     name, _, values = text.partition("=")
+    if name in ("seed", *DataArguments.__dataclass_fields__):
+        raise InputError(f"Arms must share their seeds and rows, so --vary cannot change {name}.")
     try:
         return name, tuple(int(value) if value.isdigit() else float(value) for value in values.split(","))
     except ValueError:

@@ -13,6 +13,7 @@ from hf_camib.flags import flag
 from hf_camib.messages import InputError, NonFiniteLossError, logger, require_extra
 from hf_camib.studies.plan import BETAS, LAMBDAS
 from hf_camib.training.arguments import Settings
+from hf_camib.training.identity import identity_of
 from hf_camib.training.run import fit, prepare
 from hf_camib.training.run_folder import describe_changes
 
@@ -55,9 +56,9 @@ def search(arguments: SearchArguments, flags: Mapping[str, Any]) -> None:
     if base.run.overwrite:
         (folder / "trials.db").unlink(missing_ok=True)
 
-    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    optuna.logging.set_verbosity(optuna.logging.ERROR)  # Its warning repeats our errors, with a traceback.
     study = optuna.create_study(storage=f"sqlite:///{folder / 'trials.db'}", study_name="search", load_if_exists=True)
-    identity = base.identity(corpus)
+    identity = identity_of(base, corpus)
     if changes := describe_changes(study.user_attrs.get("identity", identity), identity):
         raise InputError(f"{folder} holds another search: {changes}. Use another --output_dir, or --overwrite.")
     study.set_user_attr("identity", identity)

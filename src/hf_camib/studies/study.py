@@ -10,7 +10,7 @@ from typing import Any
 from hf_camib import hub
 from hf_camib.data.corpus import Corpus
 from hf_camib.data.loading import load_corpus
-from hf_camib.example import STREAMS
+from hf_camib.example import STREAMS, words_of
 from hf_camib.messages import InputError, is_main_process, logger, require_extra
 from hf_camib.studies.diagnostics import diagnose, telling_words
 from hf_camib.studies.findings import EVIDENCE_FILE, Findings
@@ -18,12 +18,18 @@ from hf_camib.studies.plan import Arm, StudyArguments, plan_arms
 from hf_camib.studies.published import published_figures
 from hf_camib.studies.tfcd_ablations import ablate_tfcd
 from hf_camib.training.arguments import Settings
-from hf_camib.training.rows import choose_rows
+from hf_camib.training.identity import identity_of
+from hf_camib.training.rows import EXTRACTOR_FLAGS, choose_rows
 from hf_camib.training.run import fit, prepare, save
 from hf_camib.training.run_folder import RESULTS_FILE, describe_changes
 from hf_camib.training.scoring import score_run
 
-_INSTEAD = {"seed": "--seeds", "variant": "--variants", "push_to_hub": "`hf-camib train`, since a study keeps no model"}
+_INSTEAD = {
+    "seed": "--seeds",
+    "variant": "--variants",
+    "push_to_hub": "`hf-camib train`, since a study keeps no model",
+    "model_name_or_path": "--text_backbone, since each arm is another model",
+}
 
 
 def run_study(arguments: StudyArguments, flags: Mapping[str, Any]) -> None:
@@ -43,7 +49,9 @@ def run_study(arguments: StudyArguments, flags: Mapping[str, Any]) -> None:
 
     seeds = list(dict.fromkeys(arguments.seeds or [0, 1, 2]))
     runs = [(arm, seed, fold) for seed, fold, arm in product(seeds, corpora, arms)]
-    planned = [Settings(_run_flags(flags, folder, *run)) for run in runs]
+    text_needs_files = flags.get("rows_with") or not all(map(words_of, rows))
+    text_flags = {name: value for name, value in flags.items() if text_needs_files or name not in EXTRACTOR_FLAGS}
+    planned = [Settings(_run_flags(flags if run[0].modalities[1:] else text_flags, folder, *run)) for run in runs]
     logger.info(f"{len(runs)} runs in {folder}: {', '.join(arm.name for arm in arms)}")
     if base.run.dry_run:
         return
@@ -87,7 +95,7 @@ def _is_finished(settings: Settings, corpus: Corpus, with_tfcd: bool) -> bool:
     if not (folder / RESULTS_FILE).exists():
         return False
     evidence = json.loads((folder / EVIDENCE_FILE).read_bytes())
-    changes = describe_changes(evidence["identity"], settings.identity(corpus))
+    changes = describe_changes(evidence["identity"], identity_of(settings, corpus))
     if not changes and with_tfcd and "tfcd" not in evidence:
         changes = "it was run without the tfcd preset, and its model is gone"
     if changes and not settings.run.overwrite:
@@ -101,7 +109,7 @@ def _run(settings: Settings, with_tfcd: bool) -> None:
     run = prepare(settings)
     trainer = fit(run)
     scored = score_run(run.predictor, run.rows.splits, settings.tfcd if settings.run.debias else None)
-    evidence = {"identity": settings.identity(run.corpus), "diagnostics": diagnose(run.predictor, run.rows.splits)}
+    evidence = {"identity": identity_of(settings, run.corpus), "diagnostics": diagnose(run.predictor, run.rows.splits)}
     evidence["outputs"] = {name: found.tolist() for name, found in scored.outputs.items() if name.startswith("test")}
     evidence["outputs"]["targets"] = [example["label"] for example in run.rows.splits["test"]]
     if with_tfcd:

@@ -38,8 +38,8 @@ def _shown(cell: Any) -> str:
 def score_tables(findings: Findings) -> list[Table]:
     spread = f"Mean ± standard deviation over {findings.seeds} seeds." if findings.seeds > 1 else "One seed."
     interval = (
-        "The mean change on the test rows, with a 95% interval from a paired bootstrap over seeds and rows. "
-        "An interval that holds zero shows no difference."
+        "The mean change on the test rows, with a 95% interval from a paired bootstrap over rows, widened by the "
+        "spread of the seeds. An interval that holds zero shows no difference."
     )
     arms = findings.arms
     debiased = arms if "test_debiased" in findings.first_run else []
@@ -55,7 +55,8 @@ def score_tables(findings: Findings) -> list[Table]:
 
     def changes(arm: Arm, baseline: Arm, part: str = "test") -> dict[str, Any]:
         sides = (arm, part), (baseline, "test")
-        return {"Arm": arm.name} | {name: findings.difference(name, *sides) for name in findings.compared}
+        names = {"Arm": arm.name} | ({} if baseline == arm else {"Against": baseline.name})
+        return names | {name: findings.difference(name, *sides) or "other rows" for name in findings.compared}
 
     return [
         Table("Test", spread, [scores(arm, "test") for arm in arms]),

@@ -13,7 +13,7 @@ import torch
 from transformers import TrainingArguments
 
 from hf_camib.data.arguments import DataArguments
-from hf_camib.data.corpus import Corpus
+from hf_camib.data.parquet import converted_name
 from hf_camib.example import MODALITIES, STREAMS, TASKS, Labels
 from hf_camib.flags import flag, pick
 from hf_camib.messages import InputError
@@ -83,7 +83,7 @@ class Settings:
         if unknown := set(self.given) - {field.name for group in FLAG_GROUPS for field in fields(group)}:
             raise InputError(f"Unknown setting {min(unknown)!r}. `hf-camib train --help` lists the names.")
         self.data = pick(DataArguments, self.given)
-        recipe = recipe_for(self.data.dataset, self.data.subset)
+        recipe = recipe_for(converted_name(self.data.dataset) or self.data.dataset, self.data.subset)
         if self.given.get("use_lora"):
             # Adapters start at zero and barely move at a full fine-tune's rate.
             recipe["learning_rate"] = max(recipe["learning_rate"], LORA_LEARNING_RATE)
@@ -103,10 +103,6 @@ class Settings:
         """The settings that decide the result."""
         kept = {name: value for name, value in self.values.items() if not _NOT_THE_EXPERIMENT.fullmatch(name)}
         return json.loads(json.dumps({"seed": TrainingArguments.seed} | kept, sort_keys=True, default=str))
-
-    def identity(self, corpus: Corpus) -> dict[str, Any]:
-        """What must be the same for a run, study or search to go on where it stopped."""
-        return self.experiment | {"the data's fingerprint": corpus.fingerprint}
 
     @property
     def output_dir(self) -> Path:

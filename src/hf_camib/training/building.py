@@ -35,6 +35,7 @@ def build(
         model, processor = _from_backbone(settings, rows, media)
     else:
         model, processor = _go_on_from(earlier.model, settings, labels), earlier.processor
+        processor.reads_context = any("context" in example for example in rows.splits["train"])
     longest = min(processor.tokenizer.model_max_length, model.longest_input or processor.max_length)
     if arguments.max_length is not None and not processor.shortest_length <= arguments.max_length <= longest:
         raise InputError(f"--max_length must be from {processor.shortest_length} to the backbone's {longest} tokens.")

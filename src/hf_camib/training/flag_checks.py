@@ -14,7 +14,9 @@ _POSITIVE = (
     *("num_train_epochs", "fusion_size", "gradient_accumulation_steps"),
     *("per_device_train_batch_size", "per_device_eval_batch_size"),
 )
-_NOT_NEGATIVE = ("learning_rate", "head_learning_rate", "weight_decay", "patience")
+_NOT_NEGATIVE = ("learning_rate", "head_learning_rate", "weight_decay", "patience", "lambda1", "lambda2", "beta")
+_WHOLE = ("seed", "batch_size", "fusion_size", "num_interventions", "max_length")
+_RATES = ("dropout", "modality_dropout")
 _WITHOUT_METRICS = ("prediction_loss_only", "batch_eval_metrics")
 
 
@@ -25,6 +27,10 @@ def check_flags(flags: Mapping[str, Any]) -> None:
             raise InputError(f"--{name} must be a number above 0, but is {value!r}.")
         if name in _NOT_NEGATIVE and not (is_number and value >= 0):
             raise InputError(f"--{name} must be a number from 0 up, but is {value!r}.")
+        if name in _WHOLE and not (isinstance(value, int) and value >= 0):
+            raise InputError(f"--{name} must be a whole number from 0 up, but is {value!r}.")
+        if name in _RATES and not (is_number and 0 <= value < 1):
+            raise InputError(f"--{name} must be at least 0 and below 1, but is {value!r}.")
         if name in _WITHOUT_METRICS and value:
             raise InputError(f"A run needs its validation metrics, so leave out --{name}.")
     if "lora_rank" in flags and not flags.get("use_lora"):

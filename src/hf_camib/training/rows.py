@@ -2,21 +2,23 @@
 
 import random
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from tqdm.auto import tqdm
 
 from hf_camib.data.corpus import Corpus
-from hf_camib.example import MEDIA, SPLITS, STREAMS, Example, each_example, has, words_of
+from hf_camib.example import MEDIA, SPLITS, STREAMS, Example, each_example, has, without_context, words_of
 from hf_camib.media import MediaExtractor, MediaSettings, streams_offered, times_known
+from hf_camib.media.clip import has_media
 from hf_camib.messages import InputError, is_main_process, logger
 from hf_camib.processes import map_across_processes
 from hf_camib.processing.processor import CamibProcessor
 from hf_camib.training.arguments import RowArguments
 
 Splits = dict[str, list[Example]]
-_EXTRACTOR_FLAGS = ("vision_backbone", "speech_backbone", "transcriber")
+EXTRACTOR_FLAGS = ("vision_backbone", "speech_backbone", "transcriber")
 
 
 @dataclass
@@ -24,6 +26,9 @@ class Rows:
     splits: Splits
     streams: list[str]
     is_named: bool  # The user or a checkpoint asked for the streams, so they are not left out for lack of rows.
+    required: Sequence[
+        str
+    ] = ()  # Streams that a row's files must turn out to give, though the model may not read them.
 
     def __iter__(self) -> Any:
         return (example for examples in self.splits.values() for example in examples)
@@ -46,14 +51,22 @@ def choose_rows(corpus: Corpus, arguments: RowArguments, seed: int, earlier: Cam
     def offers(example: Example, name: str) -> bool:
         return has(example, name) or (not has_features and name in streams_offered(example))
 
+    rows.required = (
+        () if has_features or earlier else [one for one in arguments.rows_with or () if _in_files(rows, one)]
+    )
     for name in arguments.rows_with or ():
-        _keep(rows, lambda example, name=name: offers(example, name), f"no {name} input")  # type: ignore[misc]
+        _keep(rows, partial(offers, name=name), f"no {name} input")
     _settle_streams(rows, offers, arguments.on_missing)
+    if has_features and any(map(has_media, rows)):
+        logger.info("The rows have features, so none are taken from their files.")
     for example in rows:
-        unused = [name for name in STREAMS if name not in rows.streams] + ([] if arguments.use_context else ["context"])
-        if words_of(example) and (has_features or not rows.streams):
+        unused = [name for name in STREAMS if name not in rows.streams]
+        if words_of(example) and (has_features or not (rows.streams or rows.required)):
             unused += MEDIA
-        _drop_keys(example, unused)
+        for key in unused:
+            example.pop(key, None)  # type: ignore[misc]
+    if not arguments.use_context:
+        rows.splits = {name: list(map(without_context, examples)) for name, examples in rows.splits.items()}
     if not 0 < arguments.train_fraction <= 1:
         raise InputError(f"--train_fraction must be above 0 and at most 1, but is {arguments.train_fraction}.")
     if arguments.train_fraction < 1:
@@ -62,22 +75,16 @@ def choose_rows(corpus: Corpus, arguments: RowArguments, seed: int, earlier: Cam
     return rows
 
 
-def _drop_keys(example: Any, keys: Iterable[str]) -> None:
-    if "context" in keys and "context" in example:
-        words, with_context = len(words_of(example)), len(words_of(example)) + len(" ".join(example["context"]).split())
-        for name in STREAMS:
-            if name in example and len(example[name]) == with_context:
-                example[name] = example[name][with_context - words :]
-    for key in keys:
-        example.pop(key, None)
+def _in_files(rows: Rows, name: str) -> bool:
+    return not any(has(example, name) for example in rows)
 
 
 def extractor_for(
     rows: Rows, arguments: RowArguments, earlier: CamibProcessor | None, device: Any
 ) -> MediaExtractor | None:
     """What turns the rows' files into text and features, if they have any."""
-    chosen = {name: getattr(arguments, name) for name in _EXTRACTOR_FLAGS if getattr(arguments, name)}
-    with_files = [example for example in rows if any(has(example, key) for key in MEDIA)]
+    chosen = {name: getattr(arguments, name) for name in EXTRACTOR_FLAGS if getattr(arguments, name)}
+    with_files = [example for example in rows if has_media(example)]
     if chosen and (earlier is not None or not with_files):
         reason = "the run reads no media files" if earlier is None else "the checkpoint has its own extractors"
         raise InputError(f"--{min(chosen)} does nothing here, since {reason}. Leave it out.")
@@ -86,7 +93,7 @@ def extractor_for(
     if earlier is not None:
         earlier.to(device).read_media(with_files[:1], cache=True)  # Refuses files if it was trained on features.
         return earlier.extractor
-    streams = tuple(name for name in rows.streams if not any(has(example, name) for example in rows))
+    streams = tuple(name for name in (*rows.streams, *rows.required) if _in_files(rows, name))
     settings = MediaSettings(streams=streams, aligned=all(map(times_known, with_files)), **chosen)
     return MediaExtractor(MediaExtractor(settings).pin(), device=device)
 
@@ -99,10 +106,28 @@ def extract_features(rows: Rows, extractor: MediaExtractor, on_missing: str) -> 
         return tqdm(found, "Extracting features", len(examples), leave=False, disable=not is_main_process())
 
     rows.splits = {name: map_across_processes(extract, examples) for name, examples in rows.splits.items()}
-    _settle_streams(rows, has, on_missing)  # A clip may turn out to have no sound or no picture.
+
+    def gave(example: Example, name: str) -> bool:
+        """A clip may turn out to have no sound or no picture. One with no words has no place for aligned rows."""
+        return has(example, name) or (extractor.settings.aligned and not words_of(example))
+
+    for name in rows.required:
+        _keep(rows, partial(gave, name=name), f"no {name} input")
+    _settle_streams(rows, gave, on_missing)
 
 
-def _settle_streams(rows: Rows, offers: Callable[[Any, str], bool], on_missing: str) -> None:
+def settle_media(rows: Rows, extractor: MediaExtractor) -> MediaSettings:
+    """The settings for only the streams that the model is left with. The rows then name those as their source."""
+    settings = replace(extractor.settings, streams=tuple({*extractor.settings.streams} & {*rows.streams}))
+    if settings != extractor.settings:
+        source = MediaExtractor(settings).feature_source
+        for example in rows:
+            if example.get("feature_source") == extractor.feature_source:
+                example["feature_source"] = source
+    return settings
+
+
+def _settle_streams(rows: Rows, offers: Callable[..., bool], on_missing: str) -> None:
     for name in list(rows.streams):
         lacking = [example["id"] for example in rows if not offers(example, name)]
         total = sum(map(len, rows.splits.values()))
@@ -118,7 +143,7 @@ def _settle_streams(rows: Rows, offers: Callable[[Any, str], bool], on_missing: 
         elif on_missing == "error":
             raise InputError(f"Only {coverage}; row {lacking[0]} has none. Pass --on_missing skip or blank.")
         elif on_missing == "skip":
-            _keep(rows, lambda example, name=name: offers(example, name), f"no {name} input")  # type: ignore[misc]
+            _keep(rows, partial(offers, name=name), f"no {name} input")
         else:
             logger.info(f"{coverage}; the others get a blank.")
 

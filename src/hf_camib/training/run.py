@@ -19,7 +19,8 @@ from hf_camib.training import checkpoints
 from hf_camib.training.arguments import Settings
 from hf_camib.training.building import build
 from hf_camib.training.callbacks import EarlyStopping
-from hf_camib.training.rows import Rows, choose_rows, extract_features, extractor_for
+from hf_camib.training.identity import identity_of
+from hf_camib.training.rows import Rows, choose_rows, extract_features, extractor_for, settle_media
 from hf_camib.training.run_folder import PREDICTIONS_FILE, RESULTS_FILE, SPLIT_FILE, RunFolder
 from hf_camib.training.scoring import Scored, score_run
 from hf_camib.training.summaries import print_data, print_scores
@@ -85,11 +86,7 @@ def prepare(settings: Settings) -> Run:
     elif extractor is not None:
         extract_features(rows, extractor, settings.rows.on_missing)
     logger.info(f"The model reads {', '.join(['text', *rows.streams]) if rows.streams else 'text alone'}.")
-    media = (
-        replace(extractor.settings, streams=tuple({*extractor.settings.streams} & {*rows.streams}))
-        if extractor
-        else None
-    )
+    media = settle_media(rows, extractor) if extractor else None
     set_seed(arguments.seed)
     read = replace(rows, streams=[]) if extractor and settings.run.dry_run else rows
     model, processor = build(settings.model, read, corpus.labels, settings.rows.task or corpus.task, media, earlier)
@@ -109,7 +106,7 @@ def fit(run: Run) -> CamibTrainer:
         lora_rank=options.lora_rank if options.use_lora else None,
         callbacks=[EarlyStopping(options.patience)] if options.patience else [],
     )
-    identity = run.settings.identity(run.corpus) | {"processes": arguments.world_size}
+    identity = identity_of(run.settings, run.corpus) | {"processes": arguments.world_size}
     continues = run.folder.continues(identity)
     trainer.accelerator.wait_for_everyone()
     if not continues and arguments.should_save:
@@ -133,6 +130,7 @@ def save(run: Run, trainer: CamibTrainer, scored: Scored, with_model: bool = Tru
             "name": corpus.name,
             "credit": corpus.credit,
             "fingerprint": corpus.fingerprint,
+            "made_split": corpus.made_split,
             "rows": {name: len(examples) for name, examples in run.rows.splits.items()},
         },
         "settings": {

@@ -7,13 +7,14 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from hf_camib.data.splitting import assign_splits, files_of
 from hf_camib.data.tables.columns import UnlabelledError
 from hf_camib.data.tables.label_inference import LabelScheme, LabelSurvey, infer_labels
 from hf_camib.data.tables.label_words import LabelKey
 from hf_camib.data.tables.options import TableOptions
 from hf_camib.data.tables.rows import read_entries
 from hf_camib.data.tables.sources import Source, Table, open_source
-from hf_camib.example import MEDIA, Example, Labels, words_of
+from hf_camib.example import Example, Labels, words_of
 from hf_camib.messages import InputError, logger
 
 if TYPE_CHECKING:
@@ -31,7 +32,8 @@ class _Outline:
     label: LabelKey
     split: str
     group: str | None
-    content: str
+    text: str
+    files: str
 
 
 def load_table_corpus(
@@ -88,7 +90,8 @@ def _survey(source: Source, options: TableOptions) -> tuple[list[Table], list[_O
                     )
                 survey.column, survey.declared = entry.label_column, entry.class_names or survey.declared
                 label = survey.add(entry.label, where)
-                outlines.append(_Outline(example["id"], label, split, example.get("group"), _content(example)))
+                content = " ".join(words_of(example)), files_of(example)
+                outlines.append(_Outline(example["id"], label, split, example.get("group"), *content))
             tables.append(table)
         except UnlabelledError:
             if table.split != "test" or len(source.tables) == 1:
@@ -104,16 +107,8 @@ def _survey(source: Source, options: TableOptions) -> tuple[list[Table], list[_O
     return tables, outlines, survey
 
 
-def _content(example: Example) -> str:
-    """What makes two rows duplicates: their words or, with none, their media."""
-    media = [value if isinstance(value := example.get(key), str) else hash(value) for key in MEDIA if key in example]
-    return " ".join(words_of(example)) or (repr([media, example.get("start")]) if media else "")
-
-
 def _complete_split(outlines: Sequence[_Outline], scheme: LabelScheme, name: str, seed: int) -> bool:
     """Cut any missing part from the training rows, and say whether there was one."""
-    from hf_camib.data.splitting import assign_splits
-
     present = {outline.split for outline in outlines}
     missing = [split for split in ("validation", "test") if split not in present]
     if missing:
@@ -122,7 +117,8 @@ def _complete_split(outlines: Sequence[_Outline], scheme: LabelScheme, name: str
             [scheme.values[outline.label] for outline in pool],
             fractions={"train": 1 - HELD_OUT_FRACTION * len(missing), **dict.fromkeys(missing, HELD_OUT_FRACTION)},
             groups=[outline.group for outline in pool],
-            texts=[outline.content for outline in pool],
+            texts=[outline.text for outline in pool],
+            files=[outline.files for outline in pool],
             seed=seed,
         )
         for outline, part in zip(pool, parts, strict=True):
@@ -132,6 +128,9 @@ def _complete_split(outlines: Sequence[_Outline], scheme: LabelScheme, name: str
         held = {scheme.values[outline.label] for outline in outlines if outline.split == split}
         if absent := [name for index, name in enumerate(scheme.labels.names) if index not in held]:
             logger.warning(f"The {split} split has no rows of {', '.join(map(repr, absent))}.")
+    trained = {(outline.text, outline.files) for outline in outlines if outline.split == "train"} - {("", "")}
+    if repeats := sum((one.text, one.files) in trained for one in outlines if one.split != "train"):
+        logger.warning(f"{repeats} validation and test rows repeat a training row, so the scores may be too high.")
     return bool(missing)
 
 

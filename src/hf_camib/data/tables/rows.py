@@ -54,6 +54,8 @@ def read_rows(
         for entry in read_entries(opened, table, options, ignored):
             if wanted and entry.split not in (None, wanted):
                 continue
+            if wanted and entry.split is None and count == 0 and not entry.is_blank:
+                logger.info(f"{table.name} has no splits, so every row is read. None should have been trained on.")
             if mapper is not None:
                 if entry.is_blank:
                     logger.warning(f"{entry.row.where}: left out, since it has no text or media.")
