@@ -33,9 +33,9 @@ def write_clip(
     with av.open(str(path), "w", options=options or {}) as container:
         if frames is not None:
             video = container.add_stream(video_codec, rate=Fraction(fps))
-            video.height, video.width = frames[0].shape[:2]
-            video.pix_fmt = "rgb24" if video_codec == "png" else "yuv420p"
-            video.gop_size = 24
+            video.cctx.height, video.cctx.width = frames[0].shape[:2]
+            video.cctx.pix_fmt = "rgb24" if video_codec == "png" else "yuv420p"
+            video.cctx.gop_size = 24
             if rotation:
                 video.set_display_rotation(rotation)
             if cover:

@@ -138,6 +138,13 @@ def test_a_wav_file_written_live_is_whole(tmp_path):
     assert len(probe(tmp_path / "a.wav").samples()) == 16_000
 
 
+def test_tags_that_are_not_utf8_do_no_harm(tmp_path):
+    path = Path(write_clip(tmp_path / "tagged.wav", sound=tone(1.0)))
+    assert b"Lavf" in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(b"Lavf", "café".encode("latin-1")))
+    assert probe(path).samples() == pytest.approx(tone(1.0), abs=1e-4)
+
+
 @pytest.mark.parametrize("kind", ["playlist of an address", "playlist of a file", "concat script"])
 def test_a_file_cannot_make_the_decoder_open_others(tmp_path, server, monkeypatch, kind):
     monkeypatch.chdir(tmp_path)

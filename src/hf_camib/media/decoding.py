@@ -93,8 +93,8 @@ class Recording:
             track = _picture_track(container)
             if track is None:
                 return []
-            track.thread_type = "AUTO"
-            track.codec_context.options = dict(DECODER_OPTIONS)
+            track.cctx.thread_type = "AUTO"
+            track.cctx.options = dict(DECODER_OPTIONS)
             timed = _decode(container, track, times[0])
             coming = shown = next(timed, None)
             if shown is None:
@@ -116,7 +116,7 @@ def _open(source: Source) -> Iterator[Any]:
     with named_errors(source.name), source.open() as file:
         _check_riff_size(file)
         try:
-            container = av.open(file, "r", options=options, metadata_errors="replace")
+            container = av.open(file, "r", options=options)
         except (av.FFmpegError, OSError) as error:
             known = "MP4, MOV, MKV, WebM, AVI, WAV, FLAC, MP3 or Ogg"
             raise InputError(f"cut off, or not an audio or video file such as {known}.") from error
@@ -136,10 +136,10 @@ def _check_riff_size(file: BinaryIO) -> None:
 
 
 def _check_track(track: Any) -> None:
-    if track.codec_context is None:
+    if track.cctx is None:
         raise InputError(f"its {track.type} is in an unknown encoding. Convert it to H.264 and AAC.")
     # A decoder that meets too many pixels leaves the size at zero.
-    if track.type == "video" and not 0 < track.width * track.height <= MAX_PIXELS:
+    if track.type == "video" and not 0 < track.cctx.width * track.cctx.height <= MAX_PIXELS:
         raise InputError(f"its frames are damaged, or {TOO_MANY_PIXELS}")
 
 
