@@ -19,7 +19,7 @@ from hf_camib.model.modeling import PRECISIONS
 def run(command: str, argv: Sequence[str], summary: str) -> None:
     transformers_logging.disable_progress_bar()  # Its bars for reading and writing weights flash by at each epoch.
     try:
-        _COMMANDS[command](_Parser(command, argv, summary))
+        _COMMANDS[command](FlagParser(command, argv, summary))
     except BrokenPipeError:
         sys.exit(1)
     except (InputError, NonFiniteLossError, OSError) as error:
@@ -28,7 +28,7 @@ def run(command: str, argv: Sequence[str], summary: str) -> None:
         sys.exit(130)
 
 
-class _Parser:
+class FlagParser:
     """Gives back only the flags that were typed, so that a recipe can supply the rest."""
 
     def __init__(self, command: str, argv: Sequence[str], summary: str) -> None:
@@ -58,14 +58,14 @@ class _Parser:
         return vars(parser.parse_args(self._argv))
 
 
-def _train(parser: _Parser) -> None:
+def _train(parser: FlagParser) -> None:
     from hf_camib.training.arguments import FLAG_GROUPS
     from hf_camib.training.run import train
 
     train(parser.parse(*FLAG_GROUPS))
 
 
-def _parse_model_and_rows(parser: _Parser, split: str | None, *groups: Any) -> tuple[dict[str, Any], Any, Any]:
+def _parse_model_and_rows(parser: FlagParser, split: str | None, *groups: Any) -> tuple[dict[str, Any], Any, Any]:
     from hf_camib.data.arguments import DataArguments
     from hf_camib.serving import open_checkpoint
 
@@ -77,7 +77,7 @@ def _parse_model_and_rows(parser: _Parser, split: str | None, *groups: Any) -> t
     return flags, open_checkpoint(flags["model"], flags["revision"]), pick(DataArguments, flags)
 
 
-def _add_prediction_flags(parser: _Parser) -> None:
+def _add_prediction_flags(parser: FlagParser) -> None:
     parser.add("--no_debias", "Leave TFCD out.", dest="debias", action="store_const", const=False)
     parser.add("--batch_size", "The most rows in a batch.", type=int)
     parser.add("--precision", "int8 is faster on a CPU, and less exact.", choices=PRECISIONS, default="float32")
@@ -87,7 +87,7 @@ def _prediction_settings(flags: dict[str, Any]) -> dict[str, Any]:
     return {name: flags[name] for name in ("debias", "batch_size", "precision")}
 
 
-def _predict(parser: _Parser) -> None:
+def _predict(parser: FlagParser) -> None:
     from hf_camib.serving import predict_file
 
     parser.add("--output", "A CSV, TSV, JSON, JSON Lines or Parquet file. By default, CSV on stdout.", type=Path)
@@ -96,7 +96,7 @@ def _predict(parser: _Parser) -> None:
     predict_file(predictor, data, flags["split"], flags["output"], **_prediction_settings(flags))
 
 
-def _evaluate(parser: _Parser) -> None:
+def _evaluate(parser: FlagParser) -> None:
     from hf_camib.serving import evaluate_file
 
     _add_prediction_flags(parser)
@@ -106,7 +106,7 @@ def _evaluate(parser: _Parser) -> None:
         print(json.dumps(scores, indent=2))
 
 
-def _calibrate(parser: _Parser) -> None:
+def _calibrate(parser: FlagParser) -> None:
     from hf_camib.serving import calibrate_checkpoint
     from hf_camib.tfcd.arguments import TFCDArguments
 
@@ -118,7 +118,7 @@ def _calibrate(parser: _Parser) -> None:
         print(report)
 
 
-def _push(parser: _Parser) -> None:
+def _push(parser: FlagParser) -> None:
     from hf_camib.serving import push_checkpoint
 
     parser.add("source", "The checkpoint's folder.")
@@ -129,7 +129,7 @@ def _push(parser: _Parser) -> None:
     logger.info(f"Published {push_checkpoint(**parser.parse())}")
 
 
-def _split(parser: _Parser) -> None:
+def _split(parser: FlagParser) -> None:
     from hf_camib.data.arguments import DataArguments
     from hf_camib.data.loading import write_shifted_split
 
@@ -143,7 +143,7 @@ def _split(parser: _Parser) -> None:
     print(write_shifted_split(pick(DataArguments, flags), flags["output_dir"], **options))
 
 
-def _study(parser: _Parser) -> None:
+def _study(parser: FlagParser) -> None:
     from hf_camib.studies.plan import StudyArguments
     from hf_camib.studies.study import run_study
     from hf_camib.training.arguments import FLAG_GROUPS
@@ -151,7 +151,7 @@ def _study(parser: _Parser) -> None:
     run_study(*split_off(StudyArguments, parser.parse(StudyArguments, *FLAG_GROUPS)))
 
 
-def _search(parser: _Parser) -> None:
+def _search(parser: FlagParser) -> None:
     from hf_camib.studies.search import SearchArguments, search
     from hf_camib.training.arguments import FLAG_GROUPS
 

@@ -7,7 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from transformers import TrainingArguments, set_seed
+from transformers import TrainerCallback, TrainingArguments, set_seed
 
 from hf_camib import hub
 from hf_camib.data.corpus import Corpus
@@ -93,7 +93,7 @@ def prepare(settings: Settings) -> Run:
     return Run(settings, folder, arguments, corpus, rows, Predictor(model, processor, across_processes=True))
 
 
-def fit(run: Run) -> CamibTrainer:
+def fit(run: Run, *callbacks: TrainerCallback) -> CamibTrainer:
     """Train, or go on training, and leave the model with the weights that did best on validation."""
     options, arguments = run.settings.run, run.arguments
     trainer = CamibTrainer(
@@ -104,7 +104,7 @@ def fit(run: Run) -> CamibTrainer:
         eval_dataset=run.rows.splits["validation"],
         head_learning_rate=options.head_learning_rate,
         lora_rank=options.lora_rank if options.use_lora else None,
-        callbacks=[EarlyStopping(options.patience)] if options.patience else [],
+        callbacks=[*callbacks, *([EarlyStopping(options.patience)] if options.patience else [])],
     )
     identity = identity_of(run.settings, run.corpus) | {"processes": arguments.world_size}
     continues = run.folder.continues(identity)
