@@ -27,9 +27,10 @@ class Linear(nn.Linear):
         is_plain = type(self.weight) is nn.Parameter and self.weight.dtype == torch.float32  # Not quantised.
         return takes(values) and is_plain and values.numel() * self.out_features >= _FEWEST_MULTIPLICATIONS
 
-    def rearranged_weight(self) -> Tensor:
-        """A copy that `product` reads faster."""
-        return torch.ops.mkldnn._reorder_linear_weight(self.weight, None)
+
+def rearranged(weight: Tensor) -> Tensor:
+    """A copy that `product` reads faster."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight, None)
 
 
 def takes(values: Tensor) -> bool:

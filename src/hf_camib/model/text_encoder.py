@@ -3,6 +3,7 @@
 The encoder's own sub-modules do the work, so its weights, names, adapters and checkpoints stay stock.
 """
 
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -83,16 +84,31 @@ class _PackedLayers:
         return block.LayerNorm(dropout(self._linear(update, block.dense), block.dropout) + residual)
 
     def _linear(self, values: Tensor, layer: Any, activation: Any = None) -> Tensor:
-        """What `layer`, and then any `activation`, do; from a prepared copy of the weight while that is constant."""
-        is_plain = isinstance(layer, onednn.Linear) and not layer._forward_hooks and not layer._forward_pre_hooks
+        """What `layer`, and then any `activation`, do."""
         is_gelu = type(activation) is GELUActivation
-        if self.constants is None or not is_plain or not (self.int8_threads or layer.suits(values)):
-            return layer(values) if activation is None else activation(layer(values))
-        if self.int8_threads:
-            output = self.constants.get((layer, "int8"), partial(Int8Linear, layer, is_gelu, self.int8_threads))(values)
-        else:
-            output = onednn.product(values, self.constants.get(layer, layer.rearranged_weight), layer.bias, is_gelu)
-        return output if activation is None or is_gelu else activation(output)
+        prepared = self._prepared(values, (layer,), is_gelu)
+        output = (prepared or layer)(values)
+        return output if activation is None or (prepared and is_gelu) else activation(output)
+
+    def _side_by_side(self, values: Tensor, *layers: Any) -> Sequence[Tensor]:
+        """What each of several layers of one shape does, in one product where that is possible."""
+        prepared = self._prepared(values, layers, False)
+        return prepared(values).chunk(len(layers), dim=1) if prepared else [layer(values) for layer in layers]
+
+    def _prepared(self, values: Tensor, layers: tuple[Any, ...], then_gelu: bool) -> Callable[[Tensor], Tensor] | None:
+        """A quicker copy of `layers`, with their outputs joined, while their weights are constant."""
+        if self.constants is None or not all(map(_is_plain, layers)):
+            return None
+        if not self.int8_threads and not all(layer.suits(values) for layer in layers):
+            return None
+
+        def prepare() -> Callable[[Tensor], Tensor]:
+            weight, bias = torch.cat([layer.weight for layer in layers]), torch.cat([layer.bias for layer in layers])
+            if self.int8_threads:
+                return Int8Linear(weight, bias, then_gelu, self.int8_threads)
+            return partial(onednn.product, weight=onednn.rearranged(weight), bias=bias, then_gelu=then_gelu)
+
+        return self.constants.get((layers, bool(self.int8_threads)), prepare)
 
     def _attend(self, block: Any, hidden: Tensor, table: Tensor | None) -> Tensor:
         is_deberta = hasattr(block, "query_proj")
@@ -109,6 +125,10 @@ class _PackedLayers:
             query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
             return attention(query, key, value, bias, scale, block.dropout).transpose(1, 2)
 
-        projected = (self.real_rows(self._linear(hidden, layer)) for layer in layers)
+        projected = map(self.real_rows, self._side_by_side(hidden, *layers))
         heads = (tensor.unflatten(1, (block.num_attention_heads, -1)) for tensor in projected)
         return self.packing.attend(attend, *heads).flatten(1)
+
+
+def _is_plain(layer: Any) -> bool:
+    return isinstance(layer, onednn.Linear) and not layer._forward_hooks and not layer._forward_pre_hooks

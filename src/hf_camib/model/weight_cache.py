@@ -32,7 +32,7 @@ class WeightCache:
 
     def follow(self, module: nn.Module) -> None:
         """Forget everything if `module`'s weights differ from those of the last call."""
-        weights = list(module.parameters())
+        weights = _weights_of(module)
         identity = [(weight.data_ptr(), 0 if weight.is_inference() else weight._version) for weight in weights]
         with self._lock:
             if identity == self._identity and torch.equal(torch.cat(self._probes), self._probed):
@@ -46,6 +46,14 @@ class WeightCache:
         if key not in values:
             values[key] = compute()
         return values[key]
+
+
+def _weights_of(module: nn.Module) -> list[Tensor]:
+    """Quicker than `module.parameters()`, which builds each one's name."""
+    modules = [module]
+    for parent in modules:
+        modules += (child for child in parent._modules.values() if child is not None)
+    return [weight for one in modules for weight in one._parameters.values() if weight is not None]
 
 
 def _edges(weight: Tensor) -> list[Tensor]:
