@@ -18,7 +18,7 @@ from datasets import ArrowBasedBuilder, DatasetDict, DatasetInfo, DownloadManage
 from datasets.builder import Key
 
 from hf_camib.data.columns import Columns, add_to_digest
-from hf_camib.example import SPLITS, STREAMS, Example, Labels
+from hf_camib.example import MEDIA, SPLITS, STREAMS, Example, Labels
 from hf_camib.messages import InputError, logger
 
 BATCH_ROWS = 1000
@@ -74,11 +74,12 @@ def build_splits(
 
 
 def describe(splits: DatasetDict) -> str:
-    """Row counts and stream widths, in a line."""
+    """Row counts, stream widths and kinds of file, in a line."""
     features = next(iter(splits.values())).features
     counts = ", ".join(f"{len(rows)} {split}" for split, rows in splits.items())
-    widths = ", ".join(f"{key} {features[key].shape[1]} wide" for key in STREAMS if key in features)
-    return f"{counts} rows; {widths or 'no acoustic or visual features'}"
+    widths = [f"{key} {features[key].shape[1]} wide" for key in STREAMS if key in features]
+    files = [f"{key} files" for key in MEDIA if key in features]
+    return f"{counts} rows; {', '.join(widths + files) or 'no acoustic or visual features'}"
 
 
 def _cache_key(files: Sequence[Path], options: Mapping[str, Any]) -> str:
