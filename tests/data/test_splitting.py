@@ -50,7 +50,7 @@ def test_empty_texts_are_not_duplicates():
 
 
 def test_too_few_groups_are_refused():
-    with pytest.raises(InputError, match="only 2"):
+    with pytest.raises(InputError, match="leaves 2 to share out"):
         assign_splits([0, 1] * 10, fractions=FRACTIONS, groups=["a", "b"] * 10)
 
 

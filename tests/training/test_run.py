@@ -21,6 +21,7 @@ def test_the_folder_holds_results_that_its_predictions_bear_out(trained):
     history = [entry["eval_f1_macro"] for entry in results["history"] if "eval_f1_macro" in entry]
     assert results["validation"]["f1_macro"] == pytest.approx(max(history))
     assert history[int(results["best_epoch"]) - 1] == max(history)
+    assert {entry["epoch"] for entry in results["history"] if "loss_causal" in entry} >= {*range(1, len(history) + 1)}
     assert not (trained / "checkpoints").exists()
 
 

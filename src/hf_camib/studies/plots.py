@@ -108,15 +108,19 @@ def _surface(runs: list[dict], axes: Axes) -> None:
 
 
 def _sensitivity(findings: Findings, name: str, axes: Axes) -> None:
-    metric, swept = findings.metrics[0], [arm for arm in findings.arms if name in arm.changed]
-    values = sorted({arm.changed[name] for arm in swept})
-    for variant in dict.fromkeys(arm.variant for arm in swept):
-        arms = sorted((arm for arm in swept if arm.variant == variant), key=lambda arm: arm.changed[name])
+    metric, usual = findings.metrics[0], findings.first_run["settings"].get(name)
+    swept: dict[str, dict[float, Arm]] = {}
+    for arm in (arm for arm in findings.arms if name in arm.changed):
+        unchanged = {} if usual is None else {usual: Arm(arm.variant, arm.modalities)}
+        swept.setdefault(arm.variant, unchanged)[arm.changed[name]] = arm
+    values = sorted({value for by_value in swept.values() for value in by_value})
+    for variant, by_value in swept.items():
+        places = [place for place, value in enumerate(values) if value in by_value]
+        arms = [by_value[values[place]] for place in places]
         for part in ("validation", "test", "test_debiased"):
             if part in findings.first_run:
                 found = np.array([[one[metric] for one in findings.by_seed(arm, part)] for arm in arms])
                 spread = found.std(1, ddof=1) if findings.seeds > 1 else None
-                places = [values.index(arm.changed[name]) for arm in arms]
                 axes.errorbar(places, found.mean(1), spread, marker="o", capsize=2, label=f"{variant}, {part}")
     axes.set(xticks=range(len(values)), xticklabels=[f"{value:g}" for value in values], xlabel=name, ylabel=metric)
     axes.legend(frameon=False)

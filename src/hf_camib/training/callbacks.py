@@ -1,4 +1,4 @@
-"""Early stopping that survives a resume, and a progress bar that keeps its log lines short."""
+"""Early stopping that survives a resume, a log for each epoch, and a progress bar with short log lines."""
 
 import sys
 from typing import Any
@@ -24,6 +24,13 @@ class EarlyStopping(TrainerCallback):
         if evaluations_since_best(args, state) >= self.patience:
             control.should_training_stop = True
             control.should_save = False  # A resume from this point would train on past the stop.
+
+
+class LogEachEpoch(TrainerCallback):
+    """A small data set may finish training before its first log by steps."""
+
+    def on_epoch_end(self, args: Any, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        control.should_log = args.logging_strategy != "no"
 
 
 class Progress(ProgressCallback):

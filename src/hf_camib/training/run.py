@@ -18,7 +18,7 @@ from hf_camib.prediction import Predictor
 from hf_camib.training import checkpoints
 from hf_camib.training.arguments import Settings
 from hf_camib.training.building import build
-from hf_camib.training.callbacks import EarlyStopping
+from hf_camib.training.callbacks import EarlyStopping, LogEachEpoch
 from hf_camib.training.identity import identity_of
 from hf_camib.training.rows import Rows, choose_rows, extract_features, extractor_for, settle_media
 from hf_camib.training.run_folder import PREDICTIONS_FILE, RESULTS_FILE, SPLIT_FILE, RunFolder
@@ -104,7 +104,7 @@ def fit(run: Run, *callbacks: TrainerCallback) -> CamibTrainer:
         eval_dataset=run.rows.splits["validation"],
         head_learning_rate=options.head_learning_rate,
         lora_rank=options.lora_rank if options.use_lora else None,
-        callbacks=[*callbacks, *([EarlyStopping(options.patience)] if options.patience else [])],
+        callbacks=[LogEachEpoch(), *callbacks, *([EarlyStopping(options.patience)] if options.patience else [])],
     )
     identity = identity_of(run.settings, run.corpus) | {"processes": arguments.world_size}
     continues = run.folder.continues(identity)
