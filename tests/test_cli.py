@@ -5,7 +5,8 @@ import pytest
 from transformers import pipeline
 
 from hf_camib import Labels
-from hf_camib.data.parquet import read_corpus
+from hf_camib.data.benchmarks import load_benchmark_corpus
+from hf_camib.data.parquet import read_corpus, write_corpus
 from hf_camib_command import COMMANDS
 from tests import tiny
 from tests.data import layouts
@@ -49,6 +50,44 @@ def test_evaluate_takes_the_runs_fold_and_leaves_out_the_context_that_training_d
     assert json.loads(capsys.readouterr().out)["model"] == pytest.approx(expected, abs=1e-6)
     detect = pipeline("multimodal-sarcasm", model=str(tmp_path / "run"))
     assert detect({"text": "good", "context": "bad day"}) == detect({"text": "good"}) | {"ignored": ["context"]}
+
+
+def test_a_converted_fold_is_remembered_and_another_fold_gets_a_warning(quick, tmp_path, capsys, said):
+    layouts.write_mustard(layouts.utterances(widths=(3, 2)), tmp_path)
+    write_corpus(load_benchmark_corpus("mustard", tmp_path, fold=2), converted := tmp_path / "elsewhere/converted")
+    command("train", "--dataset", converted, "--output_dir", run := tmp_path / "elsewhere/run", *quick)
+    tested = [row["id"] for row in tiny.read_csv(run / "predictions.csv")]
+    for folder in (tmp_path, converted):
+        command("predict", run, "mustard", "--data_dir", folder, "--split", "test", "--output", run / "out.csv")
+        assert [row["id"] for row in tiny.read_csv(run / "out.csv")] == tested
+    assert "may have seen" not in said.text
+    command("evaluate", run, "mustard", "--data_dir", tmp_path, "--fold", "0")
+    assert "may have seen" in said.text
+
+
+def test_a_drawn_split_is_read_with_the_users_own_columns_and_flags(reviews, quick, tmp_path, capsys):
+    rows = [row | {"flipped": 1 - int(row["label"]), "clean": "a film"} for row in tiny.read_csv(reviews)]
+    table, run = tiny.write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "run"
+    command("train", "--dataset", table, "--label_column", "label", "--output_dir", run, *quick)
+    command("predict", run, table, "--split", "test", "--text_column", "clean", "--output", run / "out.csv")
+    found = tiny.read_csv(run / "out.csv")
+    assert [row["id"] for row in found] == [row["id"] for row in tiny.read_csv(run / "predictions.csv")]
+    assert "flipped" in found[0] and len({round(float(row["score"]), 5) for row in found}) == 1
+    capsys.readouterr()
+    command("evaluate", run, table, "--label_column", "flipped")
+    accuracy = json.loads(capsys.readouterr().out)["model"]["accuracy"]
+    assert accuracy == pytest.approx(1 - tiny.results_of(run)["test"]["accuracy"])
+
+
+def test_a_test_file_with_no_labels_is_predicted_and_the_drawn_rows_are_evaluated(reviews, quick, tmp_path, said):
+    (data := tmp_path / "contest").mkdir()
+    shutil.copy(reviews, data / "train.csv")
+    (data / "test.csv").write_text("id,text\nnew-1,good film\nnew-2,bad day\n")
+    command("train", "--dataset", data, "--output_dir", run := tmp_path / "run", *quick)
+    command("predict", run, data, "--split", "test", "--output", run / "out.csv")
+    assert [row["id"] for row in tiny.read_csv(run / "out.csv")] == ["new-1", "new-2"]
+    command("evaluate", run, data)
+    assert "Scored 16 rows" in said.text
 
 
 def test_split_writes_nothing_when_a_few_groups_allow_no_shift(reviews, tmp_path):
@@ -112,6 +151,7 @@ def test_split_writes_a_data_set_that_trains(reviews, quick, tmp_path, capsys):
         ("study --dataset {reviews} --vary dropout=1.5", "below 1"),
         ("study --dataset {reviews} --vary split_seed=1", "share their seeds and rows"),
         ("study --dataset {reviews} --modality_sets text,visual", "not every row has"),
+        ("split demo --task humor --output_dir shifted", "labelled for sarcasm"),
         ("train --task humor", "labelled for sarcasm"),
         ("predict ./absent {reviews}", "Cannot load the checkpoint"),
         ("predict {trained} {reviews} --output {reviews}", "would replace the input"),

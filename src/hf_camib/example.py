@@ -132,11 +132,11 @@ def context_words_of(example: Example) -> list[str]:
     return [word for sentence in example["context"] for word in sentence.split()] if has(example, "context") else []
 
 
-def without_context(example: Example) -> Example:
-    """A copy with no context, and none of the feature rows that went with its words."""
+def without_context(example: Example, aligned: Iterable[str]) -> Example:
+    """A copy with no context, and none of the rows that went with its words in the `aligned` streams."""
     kept: Any = {key: value for key, value in example.items() if key != "context"}
     dropped, words = len(context_words_of(example)), len(words_of(example))
-    for name in STREAMS:
+    for name in aligned:
         if has(kept, name) and hasattr(kept[name], "__len__") and len(kept[name]) == dropped + words:
             kept[name] = kept[name][dropped:]
     return kept

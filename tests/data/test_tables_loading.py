@@ -215,3 +215,17 @@ def test_a_drawn_split_keeps_the_rows_of_one_picture_together(tmp_path):
     (tmp_path / "rows.csv").write_text("\n".join(["text,image,label", *lines]))
     splits = load_table_corpus(str(tmp_path / "rows.csv"), TableOptions()).splits
     assert sum(len(set(rows["image"])) for rows in splits.values()) == 20
+
+
+def test_a_given_split_that_repeats_training_texts_in_another_case_gets_a_warning(tmp_path, said):
+    write(tmp_path / "train.csv", numbered(range(40)))
+    write(tmp_path / "valid.csv", numbered(range(40, 50)))
+    write(tmp_path / "test.csv", numbered(range(6)).upper())
+    load(tmp_path)
+    assert "6 validation and test rows repeat a training row" in said.text
+
+
+def test_a_placeholder_picture_that_ties_the_split_is_named(tmp_path, said):
+    lines = [f"text {row},{row % 2},{row if row >= 30 else 'none'}.jpg" for row in range(40)]
+    load(write(tmp_path / "rows.csv", "\n".join(["text,label,image", *lines])))
+    assert "30 of 40 rows show the same file as rows.csv, row 2" in said.text

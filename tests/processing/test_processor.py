@@ -106,3 +106,10 @@ def test_bad_input_says_what_was_expected(example, message):
     rows = [row | {"feature_source": "misa"} for row in tiny.examples(4)]
     with pytest.raises(InputError, match=message):
         CamibProcessor.fit(tiny.tokenizer(), rows)(example)
+
+
+def test_an_unread_context_takes_no_rows_from_a_stream_that_is_not_aligned():
+    streams = {"acoustic": UNSCALED["acoustic"] | {"aligned": False}}
+    processor = CamibProcessor(tiny.tokenizer(), streams=streams, reads_context=False)
+    batch = processor({"text": "good film", "context": "a bad day", "acoustic": [[1], [2], [3], [4], [5]]})
+    assert batch["acoustic"].flatten().tolist() == [1, 2, 3, 4, 5]

@@ -99,6 +99,22 @@ def test_a_model_left_with_one_stream_by_a_silent_clip_still_reads_clips(one_sil
     assert detect({"text": "good", "video": one_silent.with_name("0.mp4")}).keys() == {"label", "score"}
 
 
+def test_a_clip_with_no_words_keeps_its_pictures_and_counts_as_lacking_sound(one_silent, quick, tmp_path):
+    rows = [
+        row | {"word_times": [[0.1 * at, 0.1 * at + 0.1] for at, _ in enumerate(row["text"].split())]}
+        for row in tiny.read_csv(one_silent)
+    ]
+    rows[3] = {key: rows[3][key] for key in ("id", "video", "label")}
+    table = tiny.write_rows(one_silent.with_name("timed.jsonl"), rows)
+    arguments = ["train", "--dataset", table, *quick, *extractor_flags(tmp_path / "extractors")]
+    with pytest.raises(SystemExit, match="Only 39 of 40 rows have acoustic"):
+        command(*arguments, "--modalities", "text", "acoustic", "--output_dir", tmp_path / "refused")
+    command(*arguments, "--output_dir", tmp_path / "run")
+    detect = pipeline("multimodal-humor", model=str(tmp_path / "run"))
+    assert detect.model.config.modalities == ["text", "visual"]
+    assert "missing" not in detect({"video": one_silent.with_name("3.mp4")})
+
+
 @pytest.mark.parametrize(("on_missing", "rows"), [("skip", 39), ("blank", 40)])
 def test_a_study_gives_every_arm_the_same_clips_and_notices_a_changed_one(
     on_missing, rows, one_silent, quick, tmp_path

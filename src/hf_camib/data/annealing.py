@@ -97,7 +97,7 @@ def shift_corpus(
     splits = DatasetDict({part: pool.select(np.flatnonzero(parts == part), keep_in_memory=True) for part in SPLITS})
     fingerprint = hashlib.sha256(" ".join([corpus.fingerprint, *parts]).encode()).hexdigest()[:16]
     return replace(
-        corpus, name=f"{corpus.name}_shifted", splits=splits, fingerprint=fingerprint, made_split=True
+        corpus, name=f"{corpus.name}_shifted", splits=splits, fingerprint=fingerprint, made_split=True, selection={}
     ), report
 
 

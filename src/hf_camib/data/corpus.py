@@ -1,6 +1,7 @@
 """A data set ready to train on, with what a run records about it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from datasets import DatasetDict
 
@@ -16,3 +17,6 @@ class Corpus:
     task: str | None = None
     credit: str = ""  # Who made the data and on what terms, in a sentence or two for cards.
     made_split: bool = False  # The split was drawn here, so a run saves its ids.
+    selection: dict[str, Any] = field(default_factory=dict)  # A benchmark's fold or subset.
+    # Where a table's training rows went when a part was cut from them: each part's rows, by their place in the file.
+    drawn: dict[str, set[str]] = field(default_factory=dict)

@@ -10,7 +10,7 @@ from hf_camib.data.arguments import DataArguments
 from hf_camib.data.benchmarks import BENCHMARKS, load_benchmark_corpus
 from hf_camib.data.corpus import Corpus
 from hf_camib.data.demo import load_demo
-from hf_camib.data.tables import Row, TableOptions, load_table_corpus, read_rows
+from hf_camib.data.tables import Row, TableOptions, load_table_corpus
 from hf_camib.example import Labels, each_example
 from hf_camib.messages import InputError
 
@@ -20,21 +20,19 @@ _TABLE_FLAGS = tuple(field.name for field in fields(TableOptions))
 
 
 def load_corpus(data: DataArguments, task: str | None = None, known_labels: Labels | None = None) -> Corpus:
-    if _is_table(data):
+    if names_a_table(data):
         return load_table_corpus(data.dataset, data, task=task, known_labels=known_labels)
     if data.dataset in BENCHMARKS:
-        return load_benchmark_corpus(data.dataset, data.data_dir, fold=data.fold, subset=data.subset)
-    return load_demo() if data.dataset == "demo" else parquet.read_corpus(Path(data.dataset))
-
-
-def stream_rows(data: DataArguments, labels: Labels | None, split: str | None) -> Iterator[Row]:
-    """The rows of one split, or all of them. With `labels`, every row's label is one of a model's."""
-    if _is_table(data):
-        return read_rows(data.dataset, data, labels=labels, split=split)
-    return rows_of(load_corpus(data), labels, split)
+        corpus = load_benchmark_corpus(data.dataset, data.data_dir, fold=data.fold, subset=data.subset)
+    else:
+        corpus = load_demo() if data.dataset == "demo" else parquet.read_corpus(Path(data.dataset))
+    if task and corpus.task not in (None, task):
+        raise InputError(f"{corpus.name} is labelled for {corpus.task}, not {task}. Leave out --task.")
+    return corpus
 
 
 def rows_of(corpus: Corpus, labels: Labels | None, split: str | None) -> Iterator[Row]:
+    """The rows of one split, or all of them. `labels` are a model's, which the corpus must share."""
     if labels is not None and labels != corpus.labels:
         raise InputError(f"The model predicts {labels}, but {corpus.name} is labelled with {corpus.labels}.")
     for name in [split] if split else corpus.splits:
@@ -57,7 +55,7 @@ def write_shifted_split(
     return report
 
 
-def _is_table(data: DataArguments) -> bool:
+def names_a_table(data: DataArguments) -> bool:
     """Also refuses a name that is nothing, and the flags that would do nothing for this kind of data."""
     name, path = data.dataset, Path(data.dataset)
     if name not in _NAMED and not path.exists() and "/" not in name and not path.suffix:

@@ -50,7 +50,7 @@ def write_corpus(corpus: Corpus, folder: str | Path, *, description: str = "") -
         copies: dict[str, str] = {}
         for split, rows in corpus.splits.items():
             _write_split(rows, staged, _split_file(staged, split), copies)
-        manifest = {key: getattr(corpus, key) for key in ("name", "task", "credit", "made_split")}
+        manifest = {key: getattr(corpus, key) for key in ("name", "task", "credit", "made_split", "selection")}
         manifest |= {"format_version": FORMAT_VERSION, "labels": asdict(corpus.labels), "splits": list(corpus.splits)}
         (staged / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
         (staged / "README.md").write_text(_card(corpus, description), encoding="utf-8")
@@ -74,7 +74,7 @@ def read_corpus(folder: str | Path) -> Corpus:
         raise InputError(f"{missing[0]} is missing. Copy the whole folder, or convert the data again.")
     read = partial(_read_rows, folder, paths)
     splits, fingerprint = build_splits(name, read, labels=labels, files=list(paths.values()), options={})
-    return Corpus(name, splits, labels, fingerprint, task, credit, made_split)
+    return Corpus(name, splits, labels, fingerprint, task, credit, made_split, manifest.get("selection", {}))
 
 
 def _split_file(folder: Path, split: str) -> Path:

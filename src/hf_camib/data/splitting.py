@@ -57,7 +57,7 @@ def find_blocks(count: int, *links: Sequence[str | None] | None) -> list[list[in
         if keys is None:
             continue
         first_rows: dict[str, int] = {}
-        for row, key in zip(range(count), map(_plain_text, keys), strict=True):
+        for row, key in zip(range(count), map(plain_text, keys), strict=True):
             if key:
                 parents[root(row)] = root(first_rows.setdefault(key, row))
     blocks: dict[int, list[int]] = {}
@@ -82,7 +82,7 @@ def stratify(labels: Sequence[float]) -> list[int]:
     return np.searchsorted(np.quantile(values, np.arange(1, SCORE_BINS) / SCORE_BINS), values).tolist()
 
 
-def _plain_text(text: str | None) -> str:
+def plain_text(text: str | None) -> str:
     return " ".join(unicodedata.normalize("NFKC", "" if text is None else str(text)).casefold().split())
 
 

@@ -49,7 +49,7 @@ class MediaExtractor:
     """
 
     def __init__(self, settings: MediaSettings, *, device: Any = "cpu", bundle: Path | None = None) -> None:
-        self.settings = settings
+        self.settings, self.device = settings, device
         self._models = Models(settings, device, None if bundle is None else Path(bundle))
 
     def pin(self) -> MediaSettings:

@@ -87,6 +87,8 @@ class Models:
 def _bundled_revision(bundle: Path, role: str, expected: str | None) -> str:
     manifest = bundle / MANIFEST
     revision = json.loads(manifest.read_text()).get(role) if manifest.is_file() else None
+    if revision is None and role == "transcriber" and manifest.is_file():
+        raise InputError("This checkpoint was bundled without Whisper, so give each clip its text.")
     if revision is None or not (bundle / role).is_dir():
         raise InputError(f"The bundle {bundle} lacks its {role}. Copy the whole checkpoint again.")
     if expected not in (None, revision):

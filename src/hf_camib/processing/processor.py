@@ -148,7 +148,8 @@ class CamibProcessor(LoadedThroughShim, ProcessorMixin):
     def read(self, examples: Sequence[Example], cache: bool = False) -> list[Example]:
         """The examples as training would have had them."""
         if not self.reads_context:
-            examples = [without_context(example) if "context" in example else example for example in examples]
+            aligned = [name for name, stream in self.streams.items() if stream["aligned"]]
+            examples = [without_context(one, aligned) if "context" in one else one for one in examples]
         return self.read_media(examples, cache)
 
     def read_media(self, examples: Sequence[Example], cache: bool = False) -> list[Example]:

@@ -14,6 +14,7 @@ from hf_camib.media import MediaExtractor, MediaSettings, streams_offered, times
 from hf_camib.media.clip import has_media
 from hf_camib.messages import InputError, is_main_process, logger
 from hf_camib.processes import map_across_processes
+from hf_camib.processing.features import aligned_row_counts
 from hf_camib.processing.processor import CamibProcessor
 from hf_camib.training.arguments import RowArguments
 
@@ -26,9 +27,7 @@ class Rows:
     splits: Splits
     streams: list[str]
     is_named: bool  # The user or a checkpoint asked for the streams, so they are not left out for lack of rows.
-    required: Sequence[
-        str
-    ] = ()  # Streams that a row's files must turn out to give, though the model may not read them.
+    required: Sequence[str] = ()  # Streams that a row's files must give, though the model may not read them.
 
     def __iter__(self) -> Any:
         return (example for examples in self.splits.values() for example in examples)
@@ -66,13 +65,18 @@ def choose_rows(corpus: Corpus, arguments: RowArguments, seed: int, earlier: Cam
         for key in unused:
             example.pop(key, None)  # type: ignore[misc]
     if not arguments.use_context:
-        rows.splits = {name: list(map(without_context, examples)) for name, examples in rows.splits.items()}
+        aligned = [name for name in rows.streams if _has_a_row_a_word(rows, name)]
+        rows.splits = {name: [without_context(one, aligned) for one in part] for name, part in rows.splits.items()}
     if not 0 < arguments.train_fraction <= 1:
         raise InputError(f"--train_fraction must be above 0 and at most 1, but is {arguments.train_fraction}.")
     if arguments.train_fraction < 1:
         train = rows.splits["train"]
         rows.splits["train"] = random.Random(seed).sample(train, max(1, round(len(train) * arguments.train_fraction)))
     return rows
+
+
+def _has_a_row_a_word(rows: Rows, name: str) -> bool:
+    return all(len(example[name]) in aligned_row_counts(example) for example in rows if has(example, name))
 
 
 def _in_files(rows: Rows, name: str) -> bool:
@@ -98,22 +102,32 @@ def extractor_for(
     return MediaExtractor(MediaExtractor(settings).pin(), device=device)
 
 
-def extract_features(rows: Rows, extractor: MediaExtractor, on_missing: str) -> None:
+def extract_features(rows: Rows, extractor: MediaExtractor, on_missing: str, is_fixed: bool) -> MediaExtractor:
+    """Returns the extractor that made them. Unless it `is_fixed`, a clip with no words makes it give up aligning."""
     extractor.check(rows)
+    found = _extracted(rows.splits, extractor)
+    if (
+        extractor.settings.aligned
+        and not is_fixed
+        and not all(words_of(one) for part in found.values() for one in part)
+    ):
+        logger.info("Some clips hold no words, so features are not aligned to words.")
+        extractor = MediaExtractor(replace(extractor.settings, aligned=False), device=extractor.device)
+        found = _extracted(rows.splits, extractor)
+    rows.splits = found
+    # A clip may turn out to have no sound or no picture.
+    for name in rows.required:
+        _keep(rows, partial(has, key=name), f"no {name} input")
+    _settle_streams(rows, lambda example, name: has(example, name), on_missing)
+    return extractor
 
+
+def _extracted(splits: Splits, extractor: MediaExtractor) -> Splits:
     def extract(examples: Sequence[Example]) -> Iterable[Example]:
         found = extractor.extract(examples, cache=True)
         return tqdm(found, "Extracting features", len(examples), leave=False, disable=not is_main_process())
 
-    rows.splits = {name: map_across_processes(extract, examples) for name, examples in rows.splits.items()}
-
-    def gave(example: Example, name: str) -> bool:
-        """A clip may turn out to have no sound or no picture. One with no words has no place for aligned rows."""
-        return has(example, name) or (extractor.settings.aligned and not words_of(example))
-
-    for name in rows.required:
-        _keep(rows, partial(gave, name=name), f"no {name} input")
-    _settle_streams(rows, gave, on_missing)
+    return {name: map_across_processes(extract, examples) for name, examples in splits.items()}
 
 
 def settle_media(rows: Rows, extractor: MediaExtractor) -> MediaSettings:

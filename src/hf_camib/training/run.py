@@ -13,7 +13,7 @@ from hf_camib import hub
 from hf_camib.data.corpus import Corpus
 from hf_camib.data.loading import load_corpus
 from hf_camib.data.tables import write_records
-from hf_camib.messages import InputError, logger
+from hf_camib.messages import logger
 from hf_camib.prediction import Predictor
 from hf_camib.training import checkpoints
 from hf_camib.training.arguments import Settings
@@ -75,8 +75,6 @@ def prepare(settings: Settings) -> Run:
     source = settings.model.model_name_or_path
     earlier = Predictor.from_pretrained(source) if source else None
     corpus = load_corpus(settings.data, settings.rows.task, earlier.labels if earlier else None)
-    if settings.rows.task and corpus.task not in (None, settings.rows.task):
-        raise InputError(f"{corpus.name} is labelled for {corpus.task}, not {settings.rows.task}. Leave out --task.")
     arguments = settings.training_arguments(corpus.labels, folder.checkpoints)
     earlier_processor = earlier.processor if earlier else None
     rows = choose_rows(corpus, settings.rows, arguments.seed, earlier_processor)
@@ -84,7 +82,7 @@ def prepare(settings: Settings) -> Run:
     if extractor is not None and settings.run.dry_run:
         extractor.check(rows)
     elif extractor is not None:
-        extract_features(rows, extractor, settings.rows.on_missing)
+        extractor = extract_features(rows, extractor, settings.rows.on_missing, is_fixed=earlier is not None)
     logger.info(f"The model reads {', '.join(['text', *rows.streams]) if rows.streams else 'text alone'}.")
     media = settle_media(rows, extractor) if extractor else None
     set_seed(arguments.seed)
@@ -136,6 +134,7 @@ def save(run: Run, trainer: CamibTrainer, scored: Scored, with_model: bool = Tru
         "settings": {
             name: _without_folder(value) for name, value in run.settings.experiment.items() if value is not None
         }
+        | corpus.selection
         | {"dataset": corpus.name, "variant": model.config.variant, "modalities": model.config.modalities},
         "versions": {name: version(name) for name in _VERSIONED},
     }

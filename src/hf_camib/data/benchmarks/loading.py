@@ -64,7 +64,10 @@ def _load(request: Request, data_dir: DataDir) -> Corpus:
     rows = sum(splits.num_rows.values())
     if benchmark.rows and abs(rows / benchmark.rows - 1) > COUNT_TOLERANCE:
         logger.warning(f"This copy has {rows} rows and {name} has {benchmark.rows}, so scores will not be comparable.")
-    return Corpus(name, splits, benchmark.labels, fingerprint, benchmark.task, benchmark.credit, source.made_split)
+    selection = {key: value for key, value in asdict(request).items() if key != "name" and value is not None}
+    return Corpus(
+        name, splits, benchmark.labels, fingerprint, benchmark.task, benchmark.credit, source.made_split, selection
+    )
 
 
 def _check(request: Request) -> None:

@@ -2,12 +2,13 @@
 
 import hashlib
 import logging
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from hf_camib.data.splitting import assign_splits, files_of
+from hf_camib.data.splitting import assign_splits, files_of, plain_text
 from hf_camib.data.tables.columns import UnlabelledError
 from hf_camib.data.tables.label_inference import LabelScheme, LabelSurvey, infer_labels
 from hf_camib.data.tables.label_words import LabelKey
@@ -34,6 +35,7 @@ class _Outline:
     group: str | None
     text: str
     files: str
+    where: str
 
 
 def load_table_corpus(
@@ -50,7 +52,7 @@ def load_table_corpus(
     with _no_repeated_messages():
         tables, outlines, survey = _survey(opened, options)
         scheme = infer_labels(survey, options, task, known_labels)
-        made_split = _complete_split(outlines, scheme, opened.name, options.split_seed)
+        drawn = _complete_split(outlines, scheme, opened.name, options.split_seed)
 
         def read(tally: "Tally") -> Iterator[tuple[str, Example]]:
             remaining = iter(outlines)
@@ -69,7 +71,9 @@ def load_table_corpus(
             files=[table.path for table in tables if table.path],
             options={**asdict(options), "tables": [(table.name, table.version) for table in opened.tables]},
         )
-    return Corpus(opened.name, splits, scheme.labels, fingerprint, task=scheme.task, made_split=made_split)
+    return Corpus(
+        opened.name, splits, scheme.labels, fingerprint, task=scheme.task, made_split=bool(drawn), drawn=drawn
+    )
 
 
 def _survey(source: Source, options: TableOptions) -> tuple[list[Table], list[_Outline], LabelSurvey]:
@@ -90,8 +94,8 @@ def _survey(source: Source, options: TableOptions) -> tuple[list[Table], list[_O
                     )
                 survey.column, survey.declared = entry.label_column, entry.class_names or survey.declared
                 label = survey.add(entry.label, where)
-                content = " ".join(words_of(example)), files_of(example)
-                outlines.append(_Outline(example["id"], label, split, example.get("group"), *content))
+                content = plain_text(" ".join(words_of(example))), files_of(example)
+                outlines.append(_Outline(example["id"], label, split, example.get("group"), *content, where))
             tables.append(table)
         except UnlabelledError:
             if table.split != "test" or len(source.tables) == 1:
@@ -107,12 +111,14 @@ def _survey(source: Source, options: TableOptions) -> tuple[list[Table], list[_O
     return tables, outlines, survey
 
 
-def _complete_split(outlines: Sequence[_Outline], scheme: LabelScheme, name: str, seed: int) -> bool:
-    """Cut any missing part from the training rows, and say whether there was one."""
+def _complete_split(outlines: Sequence[_Outline], scheme: LabelScheme, name: str, seed: int) -> dict[str, set[str]]:
+    """Cut any missing part from the training rows, and say which of them each part then has."""
+    drawn: dict[str, set[str]] = {}
     present = {outline.split for outline in outlines}
     missing = [split for split in ("validation", "test") if split not in present]
     if missing:
         pool = [outline for outline in outlines if outline.split == "train"]
+        _warn_of_a_placeholder(pool)
         parts = assign_splits(
             [scheme.values[outline.label] for outline in pool],
             fractions={"train": 1 - HELD_OUT_FRACTION * len(missing), **dict.fromkeys(missing, HELD_OUT_FRACTION)},
@@ -123,6 +129,7 @@ def _complete_split(outlines: Sequence[_Outline], scheme: LabelScheme, name: str
         )
         for outline, part in zip(pool, parts, strict=True):
             outline.split = part
+            drawn.setdefault(part, set()).add(outline.where)
         logger.info(f"{name} has no {' or '.join(missing)} rows, so they are drawn with --split_seed {seed}.")
     for split in ("train", "validation", "test"):
         held = {scheme.values[outline.label] for outline in outlines if outline.split == split}
@@ -131,7 +138,17 @@ def _complete_split(outlines: Sequence[_Outline], scheme: LabelScheme, name: str
     trained = {(outline.text, outline.files) for outline in outlines if outline.split == "train"} - {("", "")}
     if repeats := sum((one.text, one.files) in trained for one in outlines if one.split != "train"):
         logger.warning(f"{repeats} validation and test rows repeat a training row, so the scores may be too high.")
-    return bool(missing)
+    return drawn
+
+
+def _warn_of_a_placeholder(pool: Sequence[_Outline]) -> None:
+    for files, count in Counter(outline.files for outline in pool if outline.files).most_common(1):
+        if count > max(HELD_OUT_FRACTION * len(pool), 10):
+            where = next(outline.where for outline in pool if outline.files == files)
+            logger.warning(
+                f"{count} of {len(pool)} rows show the same file as {where}, so they stay in one split. "
+                "If it is a placeholder, leave those cells empty."
+            )
 
 
 def _with_media_files(example: Example) -> Any:

@@ -37,12 +37,17 @@ class Entry:
 
 
 def read_rows(
-    source: str, options: TableOptions, *, labels: Labels | None = None, split: str | None = None
+    source: str,
+    options: TableOptions,
+    *,
+    labels: Labels | None = None,
+    split: str | None = None,
+    places: Collection[str] | None = None,
 ) -> Iterator[Row]:
     """Stream the rows of a file, a folder or a data set on the Hub.
 
     With a model's `labels`, each example has its class index or score; without, label columns are not read.
-    With `split`, a source that has splits gives only that one's rows.
+    With `split`, a source that has splits gives only that one's rows. `places` keeps rows by their `where`.
     """
     wanted = None if split is None else _split_named(split, "--split")
     mapper = None if labels is None else LabelMapper(labels, options.positive_label)
@@ -52,9 +57,9 @@ def read_rows(
         if wanted and table.split != wanted and splits_by_table(opened, options):
             continue
         for entry in read_entries(opened, table, options, ignored):
-            if wanted and entry.split not in (None, wanted):
+            if (wanted and entry.split not in (None, wanted)) or (places and entry.row.where not in places):
                 continue
-            if wanted and entry.split is None and count == 0 and not entry.is_blank:
+            if wanted and not places and entry.split is None and count == 0 and not entry.is_blank:
                 logger.info(f"{table.name} has no splits, so every row is read. None should have been trained on.")
             if mapper is not None:
                 if entry.is_blank:
