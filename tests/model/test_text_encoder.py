@@ -23,12 +23,20 @@ BACKBONES = {
     "roberta": ("roberta", {"pad_token_id": 0}),
     "xlm-roberta": ("xlm-roberta", {"pad_token_id": 0}),
 }
-LENGTHS = {"ragged": [5, 1, 9, 3], "full": [7, 7], "one long row": [3, 100, 4, 40, 2, 38, 5], "one token": [1]}
+LENGTHS = {
+    "ragged": [5, 1, 9, 3],
+    "full": [7, 7],
+    "one long row": [3, 100, 4, 40, 2, 38, 5],
+    "one token": [1],
+    "several blocks": [300, 290],
+}
 
 
 def backbone_of(name):
     model_type, settings = BACKBONES[name]
-    return tiny.model_and_processor(tiny.examples(2), tiny.text_config(model_type, **settings))[0].text_model
+    return tiny.model_and_processor(
+        tiny.examples(2), tiny.text_config(model_type, **settings | {"max_position_embeddings": 512})
+    )[0].text_model
 
 
 def batch_of(lengths):

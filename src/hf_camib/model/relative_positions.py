@@ -10,6 +10,8 @@ from transformers.models.deberta_v2.modeling_deberta_v2 import make_log_bucket_p
 from hf_camib.model.functional import dropout
 from hf_camib.model.weight_cache import WeightCache
 
+_BLOCK = 128  # Tokens. A long row's products with every offset would be twice the work, and outgrow the cache.
+
 
 @lru_cache(maxsize=2048)
 def _reachable_rows(length: int, buckets: int, farthest: int, span: int, device: torch.device) -> tuple[slice, Tensor]:
@@ -56,10 +58,18 @@ def position_scores(query: Tensor, key: Tensor, positions: dict[str, Tensor], sc
 
 
 def _by_offset(content: Tensor, vectors: Tensor) -> Tensor:
-    """Entry (i, j) is token i's product with `vectors[length + j - i]`: one matmul, read with skewed strides."""
+    """Entry (i, j) is token i's product with `vectors[length + j - i]`.
+
+    Each block of tokens takes one matmul with the vectors that it reaches, read with skewed strides.
+    """
     rows, length, heads, width = content.shape
-    count = len(vectors)
-    products = torch.bmm(content.flatten(0, 1).transpose(0, 1), vectors.view(count, heads, width).permute(1, 2, 0))
-    return products.as_strided(
-        (rows, heads, length, length), (length * count, rows * length * count, count - 1, 1), length
-    )
+    blocks = []
+    for start in range(0, length, _BLOCK):
+        size = min(_BLOCK, length - start)
+        count = length + size - 1
+        tokens = content[:, start : start + size].flatten(0, 1).transpose(0, 1)
+        reached = vectors[length - start - size + 1 : 2 * length - start].view(count, heads, width)
+        products = torch.bmm(tokens, reached.permute(1, 2, 0))
+        strides = (size * count, rows * size * count, count - 1, 1)
+        blocks.append(products.as_strided((rows, heads, size, length), strides, size - 1))
+    return blocks[0] if len(blocks) == 1 else torch.cat(blocks, dim=2)
