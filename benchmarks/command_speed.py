@@ -1,10 +1,8 @@
 """Wall time and peak memory of whole commands, each in a fresh process, with an untrained MiniLM-sized model."""
 
 import csv
-import os
 import subprocess
 import sys
-import time
 from itertools import cycle, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -21,18 +19,21 @@ texts = (row["text"] for row in csv.DictReader(open(sys.argv[2])))
 for answer in pipeline("text-classification", model=sys.argv[1])(texts, batch_size=32):
     print(answer["label"], answer["score"])
 """
+# A child's peak memory starts from its parent's, so a small process stands between.
+_LAUNCHER = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+print(f"{time.perf_counter() - start:.2f}", resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss // 1024)
+"""
 
 
 def measure(title: str, *arguments: object) -> list[str]:
-    start = time.perf_counter()
-    process = subprocess.Popen(
-        [sys.executable, *map(str, arguments)], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
-    )
-    errors = process.stderr.read() if process.stderr else b""
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise SystemExit(errors.decode())
-    return [title, f"{time.perf_counter() - start:.2f}", f"{usage.ru_maxrss / 1024:.0f}"]
+    command = [sys.executable, "-c", _LAUNCHER, sys.executable, *map(str, arguments)]
+    finished = subprocess.run(command, capture_output=True, text=True, check=False)
+    if finished.returncode:
+        raise SystemExit(finished.stderr)
+    return [title, *finished.stdout.split()]
 
 
 def write_inputs(data: Path, folder: Path, sizes: list[int]) -> None:
