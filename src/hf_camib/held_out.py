@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import fields, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from hf_camib.data.loading import load_corpus, names_a_table, rows_of
 from hf_camib.data.parquet import is_converted
 from hf_camib.data.tables import Row, TableOptions, read_rows
 from hf_camib.data.tables.sources import open_source
+from hf_camib.flags import pick
 from hf_camib.messages import InputError, logger
 from hf_camib.model.configuration import CamibConfig
 
@@ -37,8 +38,7 @@ def rows_for(config: CamibConfig, data: DataArguments, split: str | None, labell
 
 
 def _table_options(record: dict[str, Any]) -> dict[str, Any]:
-    names = {field.name for field in fields(TableOptions)}
-    return {name: value for name, value in record["settings"].items() if name in names}
+    return asdict(pick(TableOptions, record["settings"]))
 
 
 def _drawn_rows(

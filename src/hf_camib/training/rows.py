@@ -3,7 +3,6 @@
 import random
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -54,7 +53,7 @@ def choose_rows(corpus: Corpus, arguments: RowArguments, seed: int, earlier: Cam
         () if has_features or earlier else [one for one in arguments.rows_with or () if _in_files(rows, one)]
     )
     for name in arguments.rows_with or ():
-        _keep(rows, partial(offers, name=name), f"no {name} input")
+        _keep_those_with(rows, name, offers)
     _settle_streams(rows, offers, arguments.on_missing)
     if has_features and any(map(has_media, rows)):
         logger.info("The rows have features, so none are taken from their files.")
@@ -117,8 +116,8 @@ def extract_features(rows: Rows, extractor: MediaExtractor, on_missing: str, is_
     rows.splits = found
     # A clip may turn out to have no sound or no picture.
     for name in rows.required:
-        _keep(rows, partial(has, key=name), f"no {name} input")
-    _settle_streams(rows, lambda example, name: has(example, name), on_missing)
+        _keep_those_with(rows, name, has)
+    _settle_streams(rows, has, on_missing)
     return extractor
 
 
@@ -141,7 +140,7 @@ def settle_media(rows: Rows, extractor: MediaExtractor) -> MediaSettings:
     return settings
 
 
-def _settle_streams(rows: Rows, offers: Callable[..., bool], on_missing: str) -> None:
+def _settle_streams(rows: Rows, offers: Callable[[Any, str], bool], on_missing: str) -> None:
     for name in list(rows.streams):
         lacking = [example["id"] for example in rows if not offers(example, name)]
         total = sum(map(len, rows.splits.values()))
@@ -157,14 +156,15 @@ def _settle_streams(rows: Rows, offers: Callable[..., bool], on_missing: str) ->
         elif on_missing == "error":
             raise InputError(f"Only {coverage}; row {lacking[0]} has none. Pass --on_missing skip or blank.")
         elif on_missing == "skip":
-            _keep(rows, partial(offers, name=name), f"no {name} input")
+            _keep_those_with(rows, name, offers)
         else:
             logger.info(f"{coverage}; the others get a blank.")
 
 
-def _keep(rows: Rows, is_kept: Callable[[Example], bool], reason: str) -> None:
+def _keep_those_with(rows: Rows, stream: str, offers: Callable[[Any, str], bool]) -> None:
+    reason = f"no {stream} input"
     for name, examples in rows.splits.items():
-        rows.splits[name] = [example for example in examples if is_kept(example)]
+        rows.splits[name] = [example for example in examples if offers(example, stream)]
         if not rows.splits[name]:
             raise InputError(f"Every {name} row has {reason}, so none is left.")
         if skipped := len(examples) - len(rows.splits[name]):
