@@ -152,6 +152,7 @@ def test_int8_is_close_to_float32_and_leaves_the_model_as_it_was():
     threads, exact = torch.get_num_threads(), scores(detect(rows))
     rough = scores(detect(rows, precision="int8"))
     assert 0 < np.std(np.subtract(rough, exact)) < 0.1 * np.std(exact)
+    assert np.abs(np.subtract(rough, exact)).max() < 0.15 * np.std(exact)  # The spread misses a shift or one bad row.
     assert scores(detect(rows)) == exact and torch.get_num_threads() == threads
     by_default = pipeline("multimodal-sentiment", model=detect.model, processor=detect.processor, precision="int8")
     assert scores(by_default(rows)) == rough
