@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 from transformers import AutoModelForSequenceClassification
 from workload import backbone_config, build, parser_for, print_table, real_rows
 
-from hf_camib.hub import save_checkpoint
+from hf_camib.hub.saving import save_checkpoint
 
 _STOCK_PREDICT = """
 import csv, sys

@@ -51,7 +51,7 @@ def measure(path: Path, to_parquet: bool) -> Cost:
     os.environ.update(HF_DATASETS_CACHE=str(path.parent / "cache"), HF_DATASETS_DISABLE_PROGRESS_BARS="1")
     from hf_camib.data.benchmarks import load_benchmark_corpus
     from hf_camib.data.parquet import write_corpus
-    from hf_camib.messages import logger
+    from hf_camib.runtime.logging import logger
 
     logger.setLevel("ERROR")
     before, wall, cpu = memory("VmRSS"), time.perf_counter(), time.process_time()

@@ -19,7 +19,7 @@ from transformers import AutoModelForSequenceClassification, pipeline
 from workload import DEVICE, backbone_config, build, matmul_rate, now, parser_for, print_table, real_rows
 
 from hf_camib import TFCDConfig
-from hf_camib.batching import windows
+from hf_camib.runtime.batching import windows
 from hf_camib.tfcd.masking import Masker
 
 ROUNDS = 2

@@ -13,7 +13,7 @@ import torch
 from transformers import TrainerCallback
 from workload import print_table
 
-from hf_camib.cli import FlagParser
+from hf_camib.cli.parser import FlagParser
 from hf_camib.metrics import score
 from hf_camib.training.arguments import FLAG_GROUPS, Settings
 from hf_camib.training.run import fit, prepare

@@ -53,7 +53,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     from hf_camib.data.benchmarks import load_benchmark_corpus
-    from hf_camib.prediction import Predictor
+    from hf_camib.inference.predictor import Predictor
 
     splits = load_benchmark_corpus(arguments.dataset, arguments.data_dir).splits
     predictor = Predictor.from_pretrained(arguments.checkpoint)

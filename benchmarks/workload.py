@@ -13,10 +13,10 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
-from hf_camib import CamibConfig, CamibForSequenceClassification, CamibProcessor, load_benchmark, onednn
-from hf_camib.allocator import reusing_memory
+from hf_camib import CamibConfig, CamibForSequenceClassification, CamibProcessor, load_benchmark
 from hf_camib.example import Example, each_example, words_of
 from hf_camib.media import MediaSettings
+from hf_camib.speedups import onednn
 from hf_camib.training.small_backbone import DEBERTA_V3_SETTINGS
 
 DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
@@ -75,11 +75,10 @@ def matmul_rate(dtype: torch.dtype = torch.float32) -> float:
     routes, seconds = [partial(torch.mm, values, layer.weight.T)], []
     if layer.suits(values):
         routes.append(partial(onednn.product, values, onednn.rearranged(layer.weight)))
-    with reusing_memory():
-        for route in routes * 5:
-            start = now()
-            route()
-            seconds.append(now() - start)
+    for route in routes * 5:
+        start = now()
+        route()
+        seconds.append(now() - start)
     return 2 * rows * 768 * 3072 / min(seconds)
 
 

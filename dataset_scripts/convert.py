@@ -5,7 +5,8 @@ import sys
 
 from hf_camib.data.benchmarks import BENCHMARKS, load_benchmark_corpus
 from hf_camib.data.parquet import write_corpus
-from hf_camib.messages import InputError, logger
+from hf_camib.runtime.errors import InputError
+from hf_camib.runtime.logging import logger
 
 
 def main() -> None:

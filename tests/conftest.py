@@ -64,7 +64,7 @@ def trained(reviews, quick, tmp_path_factory):
 @pytest.fixture
 def said(caplog):
     """What the library tells its user; its logger does not propagate to pytest's."""
-    from hf_camib.messages import logger
+    from hf_camib.runtime.logging import logger
 
     logger.addHandler(caplog.handler)
     yield caplog

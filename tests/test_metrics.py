@@ -7,8 +7,8 @@ from scipy.stats import pearsonr
 from sklearn.metrics import accuracy_score, f1_score, mean_absolute_error, precision_score, recall_score
 
 from hf_camib.example import SARCASM_CLASSES, SENTIMENT_SCORES, Labels
-from hf_camib.messages import InputError
 from hf_camib.metrics import baseline_outputs, classification_metrics, decide, probabilities, score
+from hf_camib.runtime.errors import InputError
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 

@@ -31,7 +31,7 @@ def test_the_demo_learns_from_voice_and_face_and_then_serves_the_python_example(
 
 def test_the_commands_run(reviews, quick, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("hf_camib.hub.get_token", lambda: None)
+    monkeypatch.setattr("hf_camib.hub.saving.get_token", lambda: None)
     shutil.copy(reviews, "rows.csv")
     lines = [shlex.split(line, comments=True) for block in blocks("sh") for line in block.splitlines()]
     commands = {words[1]: words[1:] for words in lines if words[0] == "hf-camib"}

@@ -10,11 +10,11 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, AutoPro
 from transformers.pipelines import PIPELINE_REGISTRY
 
 from hf_camib.example import Labels
-from hf_camib.messages import InputError
+from hf_camib.inference.pipelines import PIPELINES
 from hf_camib.model.configuration import CamibConfig
 from hf_camib.model.modeling import CamibForSequenceClassification
-from hf_camib.pipelines import PIPELINES
 from hf_camib.processing.processor import CamibProcessor
+from hf_camib.runtime.errors import InputError
 from hf_camib.tfcd import TFCD, TFCDConfig
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypedDict, cast
 
-from hf_camib.messages import InputError
+from hf_camib.runtime.errors import InputError
 
 STREAMS = ("acoustic", "visual")
 MODALITIES = ("text", *STREAMS)
@@ -39,6 +39,7 @@ class Example(TypedDict, total=False):
     word_times: Any  # (words, 2) start and end seconds in the recording.
     label: Any  # A class index or a score.
     group: str  # Speaker, video or show: what a split keeps whole.
+    domain: str  # A nuisance, such as speaker or sex, that training must not lean on.
 
 
 @dataclass(frozen=True)
@@ -103,12 +104,12 @@ def as_example(value: str | Mapping[str, Any]) -> Example:
         if key in example:
             example[key] = list(items)
     for key in ("text", "words", "context"):
-        if has_half_a_character("".join(example.get(key, ""))):
+        if has_lone_surrogate("".join(example.get(key, ""))):
             raise InputError(f"{key!r} holds half of an emoji or other character. Remove it.")
     return cast(Example, example)
 
 
-def has_half_a_character(text: str) -> bool:
+def has_lone_surrogate(text: str) -> bool:
     """JSON can spell one half of a surrogate pair, which no file or tokenizer takes."""
     return not text.isascii() and re.search("[\ud800-\udfff]", text) is not None
 
@@ -156,7 +157,7 @@ def each_example(source: Iterable[str | Mapping[str, Any]]) -> Iterator[Example]
 
 
 @contextmanager
-def blaming(example: Example) -> Iterator[None]:
+def example_context(example: Example) -> Iterator[None]:
     """Name the example in any `InputError` raised inside."""
     try:
         yield

@@ -6,7 +6,7 @@ from hf_camib.data.annealing import shift_corpus
 from hf_camib.data.corpus import Corpus
 from hf_camib.data.tables import TableOptions, load_table_corpus
 from hf_camib.example import SARCASM_CLASSES, SENTIMENT_SCORES
-from hf_camib.messages import InputError
+from hf_camib.runtime.errors import InputError
 
 WORDS = [f"w{number}" for number in range(12)]
 

@@ -8,7 +8,7 @@ from datasets import Array2D, ClassLabel, Image
 from hf_camib.data import builder
 from hf_camib.data.builder import build_splits
 from hf_camib.example import SARCASM_CLASSES, SENTIMENT_SCORES
-from hf_camib.messages import InputError
+from hf_camib.runtime.errors import InputError
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from hf_camib.data.builder import build_splits
 from hf_camib.data.corpus import Corpus
 from hf_camib.data.parquet import MANIFEST, is_converted, read_corpus, write_corpus
 from hf_camib.example import SARCASM_CLASSES
-from hf_camib.messages import InputError
+from hf_camib.runtime.errors import InputError
 from tests.data import layouts
 
 SCRIPT = Path(__file__).parents[2] / "dataset_scripts" / "convert.py"

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from hf_camib.data.pickles import load_pickle
-from hf_camib.messages import InputError
+from hf_camib.runtime.errors import InputError
 from tests.data.layouts import dump
 
 ARRAYS = [

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hf_camib.data.splitting import assign_splits
-from hf_camib.messages import InputError
+from hf_camib.runtime.errors import InputError
 
 FRACTIONS = {"train": 0.8, "validation": 0.1, "test": 0.1}
 

@@ -2,7 +2,7 @@ import pytest
 
 from hf_camib.data.tables import TableOptions, load_table_corpus, read_rows
 from hf_camib.example import HUMOR_CLASSES, SARCASM_CLASSES, SENTIMENT_SCORES, Labels
-from hf_camib.messages import InputError
+from hf_camib.runtime.errors import InputError
 
 
 def table(folder, cells, column="label", repeats=4):

@@ -9,7 +9,7 @@ import pytest
 
 from hf_camib.data.tables import TableOptions, load_table_corpus, read_rows
 from hf_camib.example import HUMOR_CLASSES, SARCASM_CLASSES
-from hf_camib.messages import InputError
+from hf_camib.runtime.errors import InputError
 
 
 def write(path, content):

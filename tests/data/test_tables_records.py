@@ -8,7 +8,8 @@ import pytest
 
 from hf_camib.data.tables import TableOptions
 from hf_camib.data.tables.records import read_records
-from hf_camib.messages import InputError, logger
+from hf_camib.runtime.errors import InputError
+from hf_camib.runtime.logging import logger
 
 CLEAN = 'id,text,label\n007,"Café, again 🙄",1\n1234567890123456789,NA,0\n3,null,1\n'
 ROWS = [

@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from hf_camib.data.tables import write_records
-from hf_camib.messages import InputError
+from hf_camib.runtime.errors import InputError
 
 
 def delimited(path):

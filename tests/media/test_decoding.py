@@ -8,7 +8,7 @@ import pytest
 from hf_camib.media import decoding
 from hf_camib.media.decoding import Recording
 from hf_camib.media.sources import Source
-from hf_camib.messages import InputError
+from hf_camib.runtime.errors import InputError
 from tests.media.clips import grey_ramp, tone, write_clip, write_talk
 
 

@@ -13,7 +13,7 @@ from PIL import Image
 from hf_camib.media import MediaExtractor, MediaSettings, sources, streams_offered, times_known
 from hf_camib.media.encoders import SpeechEncoder, VisionEncoder
 from hf_camib.media.transcription import Transcriber
-from hf_camib.messages import InputError
+from hf_camib.runtime.errors import InputError
 from tests.media.clips import grey_ramp, tone, write_clip, write_talk
 from tests.media.encoders import SPEECH_WIDTH, VISION_WIDTH, save_vision
 

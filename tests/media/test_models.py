@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from hf_camib.media import MediaExtractor, MediaSettings
 from hf_camib.media.encoders import VisionEncoder
-from hf_camib.messages import InputError
+from hf_camib.runtime.errors import InputError
 from tests.media.encoders import save_vision
 
 

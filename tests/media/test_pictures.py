@@ -6,7 +6,7 @@ from PIL import Image, ImageCms
 
 from hf_camib.media.pictures import read_picture
 from hf_camib.media.sources import Source
-from hf_camib.messages import InputError
+from hf_camib.runtime.errors import InputError
 
 GREY = np.kron([[0, 60, 120], [180, 220, 255]], np.ones((16, 16))).astype(np.uint8)
 COLOUR = np.stack([GREY, GREY[::-1], GREY[:, ::-1]], axis=2)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from hf_camib.media import MediaExtractor, MediaSettings
-from hf_camib.messages import InputError
+from hf_camib.runtime.errors import InputError
 from tests.media.clips import write_clip
 
 

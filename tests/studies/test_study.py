@@ -10,7 +10,7 @@ from sklearn.linear_model import RidgeCV
 from sklearn.preprocessing import StandardScaler
 
 from hf_camib import Labels
-from hf_camib.prediction import Predictor
+from hf_camib.inference.predictor import Predictor
 from hf_camib.studies import study
 from hf_camib.studies.diagnostics import linear_probe, telling_words
 from hf_camib.studies.findings import paired_bootstrap

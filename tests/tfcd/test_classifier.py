@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForSequenceClassification, PreTrainedTokenizerFast
 
 from hf_camib.example import Labels
-from hf_camib.messages import InputError
+from hf_camib.runtime.errors import InputError
 from hf_camib.tfcd import TFCD, TFCDConfig
 
 FIXED = TFCDConfig(method="fixed", alpha=0.6, beta=0.4)

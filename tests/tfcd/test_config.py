@@ -1,6 +1,6 @@
 import pytest
 
-from hf_camib.messages import InputError
+from hf_camib.runtime.errors import InputError
 from hf_camib.tfcd import TFCDConfig
 
 

@@ -7,7 +7,7 @@ import pytest
 from datasets import Dataset
 
 from hf_camib.example import SARCASM_CLASSES, Labels
-from hf_camib.messages import InputError
+from hf_camib.runtime.errors import InputError
 from hf_camib.tfcd import TFCD, Calibration, TFCDConfig
 
 FIXED = TFCDConfig(method="fixed", alpha=0.6, beta=0.4)

@@ -51,7 +51,7 @@ def unbroken(request, reviews, quick, tmp_path_factory):
         (Trainer, "training_step", 2),
         (Trainer, "training_step", 12),
         (Trainer, "_save_optimizer_and_scheduler", 2),
-        (checkpoints, "mark_whole", 3),
+        (checkpoints, "mark_complete", 3),
         (run, "score_run", 1),
         (CamibProcessor, "save_pretrained", 4),
     ],

@@ -9,7 +9,7 @@ from tqdm import tqdm
 from transformers import Trainer, TrainerCallback
 
 from hf_camib import CamibForSequenceClassification, CamibTrainer, InputError
-from hf_camib.messages import NonFiniteLossError
+from hf_camib.runtime.errors import NonFiniteLossError
 from hf_camib.training.callbacks import EarlyStopping
 from tests import tiny
 

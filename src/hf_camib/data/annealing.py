@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 from hf_camib.data.corpus import Corpus
 from hf_camib.data.splitting import assign_splits, files_of, find_blocks, stratify
 from hf_camib.example import SPLITS, STREAMS, words_of
-from hf_camib.messages import InputError
+from hf_camib.runtime.errors import InputError
 
 VOCABULARY_SIZE = 2000
 MIN_ROWS_PER_WORD = 5

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from hf_camib.data.tables.options import TableOptions
-from hf_camib.flags import flag
+from hf_camib.runtime.flags import flag
 
 
 @dataclass

@@ -19,7 +19,8 @@ from datasets.builder import Key
 
 from hf_camib.data.columns import Columns, add_to_digest
 from hf_camib.example import MEDIA, SPLITS, STREAMS, Example, Labels
-from hf_camib.messages import InputError, logger
+from hf_camib.runtime.errors import InputError
+from hf_camib.runtime.logging import logger
 
 BATCH_ROWS = 1000
 BATCH_BYTES = 4 * 2**20

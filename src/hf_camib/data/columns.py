@@ -10,8 +10,8 @@ import xxhash
 from datasets import Array2D, ClassLabel, Features, Image, List, Value
 from datasets.table import table_cast
 
-from hf_camib.example import MEDIA, STREAMS, Example, Labels, has, has_half_a_character
-from hf_camib.messages import InputError
+from hf_camib.example import MEDIA, STREAMS, Example, Labels, has, has_lone_surrogate
+from hf_camib.runtime.errors import InputError
 
 MATRIX_TYPES = dict.fromkeys(STREAMS, "float32") | {"word_times": "float64"}
 _TEXTS = ("id", "text", "words", "context", "group", "feature_source")
@@ -36,7 +36,7 @@ class Columns:
         row = {key: example[key] for key in self._kinds if has(example, key)}
         for key in row.keys() & _TEXTS:
             pieces = row[key] if isinstance(self._kinds[key], List) and not isinstance(row[key], str) else [row[key]]
-            if not all(isinstance(piece, str) for piece in pieces) or has_half_a_character("".join(pieces)):
+            if not all(isinstance(piece, str) for piece in pieces) or has_lone_surrogate("".join(pieces)):
                 raise InputError(f"Row {row['id']!r}: {key} must be text of whole characters, not {row[key]!r:.60}.")
         for key in row.keys() & MATRIX_TYPES:
             row[key] = self._matrix(key, row[key], row["id"])

@@ -12,7 +12,7 @@ from hf_camib.data.corpus import Corpus
 from hf_camib.data.demo import load_demo
 from hf_camib.data.tables import Row, TableOptions, load_table_corpus
 from hf_camib.example import Labels, each_example
-from hf_camib.messages import InputError
+from hf_camib.runtime.errors import InputError
 
 _NAMED = ("demo", *BENCHMARKS)
 _BENCHMARK_FLAGS = ("data_dir", "fold", "subset")

@@ -19,7 +19,7 @@ from hf_camib.data.builder import Tally, build_splits
 from hf_camib.data.columns import MATRIX_TYPES
 from hf_camib.data.corpus import Corpus
 from hf_camib.example import Labels
-from hf_camib.messages import InputError
+from hf_camib.runtime.errors import InputError
 
 FORMAT_VERSION = 1
 MANIFEST = "hf_camib_corpus.json"

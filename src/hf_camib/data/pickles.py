@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from hf_camib.messages import InputError
+from hf_camib.runtime.errors import InputError
 
 
 def load_pickle(path: Path) -> Any:

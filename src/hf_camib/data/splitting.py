@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 
 from hf_camib.example import MEDIA
-from hf_camib.messages import InputError
+from hf_camib.runtime.errors import InputError
 
 SCORE_BINS = 10
 MAX_TRIES = 30

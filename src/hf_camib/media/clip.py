@@ -10,11 +10,11 @@ from PIL import Image
 
 from hf_camib.example import MEDIA, Example, has, words_of
 from hf_camib.media.decoding import Recording
-from hf_camib.media.pictures import read_picture, squeeze
+from hf_camib.media.pictures import read_picture, resize_square
 from hf_camib.media.settings import MediaSettings
 from hf_camib.media.sources import Source, find_source
 from hf_camib.media.timing import equal_parts
-from hf_camib.messages import InputError
+from hf_camib.runtime.errors import InputError
 
 # The keys that can give each stream. The first one present does.
 KEYS_OF = {"acoustic": ("audio", "video"), "visual": ("image", "video")}
@@ -95,7 +95,7 @@ class Clip:
     def frames(self, settings: MediaSettings, side: int) -> tuple[list[Image.Image], NDArray[np.float64]]:
         """Frames from the middles of equal parts of the clip, and those parts' (frames, 2) times."""
         if self.is_still:
-            return [squeeze(read_picture(self._sources["image"]), side)], np.empty((0, 2))
+            return [resize_square(read_picture(self._sources["image"]), side)], np.empty((0, 2))
         recording = self._recording("video")
         seconds = recording.end - recording.start
         count = min(max(int(seconds * settings.frames_per_second + 1e-3), 1), settings.max_frames)

@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from hf_camib.media.pictures import MAX_PIXELS, TOO_MANY_PIXELS, squeeze
+from hf_camib.media.pictures import MAX_PIXELS, TOO_MANY_PIXELS, resize_square
 from hf_camib.media.settings import SAMPLE_RATE
-from hf_camib.media.sources import Source, named_errors
-from hf_camib.messages import InputError
+from hf_camib.media.sources import Source
+from hf_camib.runtime.errors import InputError, error_context
 
 MAX_SECONDS = 120.0
 END_SLACK = 0.5  # Seconds by which `end` may pass the recording's, since tables round their times.
@@ -103,7 +103,7 @@ class Recording:
             for time in times:
                 while coming is not None and coming[0] <= time + 1e-3:
                     shown, coming = coming, next(timed, None)
-                pictures.append(squeeze(shown[1].to_image().rotate(shown[1].rotation, expand=True), side))
+                pictures.append(resize_square(shown[1].to_image().rotate(shown[1].rotation, expand=True), side))
             return pictures
 
 
@@ -113,7 +113,7 @@ def _open(source: Source) -> Iterator[Any]:
 
     # FFmpeg gets an open file, never a name, and no protocol with which to open another.
     options = {"format_whitelist": FORMATS, "protocol_whitelist": "none", **DECODER_OPTIONS}
-    with named_errors(source.name), source.open() as file:
+    with error_context(source.name), source.open() as file:
         _check_riff_size(file)
         try:
             container = av.open(file, "r", options=options)

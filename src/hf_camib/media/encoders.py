@@ -15,8 +15,9 @@ from transformers import MODEL_MAPPING, AutoConfig, AutoFeatureExtractor, AutoIm
 from hf_camib.media.settings import SAMPLE_RATE, MediaSettings
 from hf_camib.media.sound import windows
 from hf_camib.media.timing import equal_parts
-from hf_camib.messages import InputError, quiet_transformers
-from hf_camib.onednn import reroute_linear_layers
+from hf_camib.runtime.errors import InputError
+from hf_camib.runtime.logging import quiet_transformers
+from hf_camib.speedups.onednn import reroute_linear_layers
 
 FRAMES_A_PASS = 16
 

@@ -14,16 +14,17 @@ from numpy.typing import NDArray
 from PIL import Image
 from tqdm.auto import tqdm
 
-from hf_camib.alignment import average_over_words
+from hf_camib.data.alignment import average_over_words
 from hf_camib.example import MEDIA, Example, has, words_of
 from hf_camib.media.cache import Entry
 from hf_camib.media.clip import Clip, has_media, keys_read
 from hf_camib.media.models import Models
 from hf_camib.media.settings import ENCODER_OF, SAMPLE_RATE, MediaSettings
 from hf_camib.media.sound import is_silent
-from hf_camib.media.sources import download, named_errors
+from hf_camib.media.sources import download
 from hf_camib.media.timing import equal_parts, time_words
-from hf_camib.messages import InputError, is_main_process, require_extra
+from hf_camib.runtime.errors import InputError, error_context, require_extra
+from hf_camib.runtime.logging import is_main_process
 
 BATCH_SIZE = 16
 FILE_KEYS = (*MEDIA, "start", "end", "word_times")
@@ -76,7 +77,7 @@ class MediaExtractor:
             if has_media(example):
                 self._require_decoder(example)
                 try:
-                    with named_errors(_row_name(example, index)):
+                    with error_context(_row_name(example, index)):
                         Clip(example, self.settings, fetch).check()
                 except InputError as error:
                     problems.append(f"  {error}")
@@ -93,7 +94,7 @@ class MediaExtractor:
             for index, example in itertools.islice(numbered, BATCH_SIZE):
                 if has_media(example):
                     self._require_decoder(example)
-                    with named_errors(_row_name(example, index)):
+                    with error_context(_row_name(example, index)):
                         example = self._read(example, fetch, cache, waiting)
                 rows.append(example)
             if not rows:
@@ -131,16 +132,16 @@ class MediaExtractor:
         """Transcribe if the row has no words. For aligned streams, return the (words, 2) times."""
         words, aligned = words_of(cast(Example, row)), self.settings.aligned and bool(self.settings.streams)
         if not words:
-            words, times = self._hear(clip, cache)
+            words, times = self._transcribe(clip, cache)
             row["text"] = " ".join(words)
             if words:
                 row["words"] = words
             return time_words(words, words, times, clip.seconds) if aligned else None
         if not aligned or clip.word_times is not None:
             return clip.word_times
-        return time_words(words, *self._hear(clip, cache), clip.seconds)
+        return time_words(words, *self._transcribe(clip, cache), clip.seconds)
 
-    def _hear(self, clip: Clip, cache: bool) -> tuple[list[str], Times]:
+    def _transcribe(self, clip: Clip, cache: bool) -> tuple[list[str], Times]:
         if not clip.gives("acoustic"):
             return [], np.empty((0, 2))
         entry = self._entry("transcriber", clip, "acoustic") if cache else Entry(None)

@@ -7,7 +7,8 @@ from typing import Any
 
 from hf_camib.media.revisions import FOLDER_PREFIX, resolve, verify_folder
 from hf_camib.media.settings import OPTIONS_OF, MediaSettings
-from hf_camib.messages import InputError, logger
+from hf_camib.runtime.errors import InputError
+from hf_camib.runtime.logging import logger
 
 MANIFEST = "extractors.json"
 

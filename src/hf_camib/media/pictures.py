@@ -6,8 +6,8 @@ from contextlib import suppress
 import numpy as np
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
-from hf_camib.media.sources import Source, named_errors
-from hf_camib.messages import InputError
+from hf_camib.media.sources import Source
+from hf_camib.runtime.errors import InputError, error_context
 
 MAX_PIXELS = 64_000_000
 # Not all that Pillow reads: it hands PostScript to another program.
@@ -16,7 +16,7 @@ TOO_MANY_PIXELS = f"past the limit of {MAX_PIXELS:,} pixels a picture or frame. 
 
 
 def read_picture(source: Source) -> Image.Image:
-    with named_errors(source.name):
+    with error_context(source.name):
         try:
             if isinstance(source.content, Image.Image):
                 return _as_seen(source.content)
@@ -32,7 +32,7 @@ def read_picture(source: Source) -> Image.Image:
             raise InputError(f"cut off or damaged ({error}). Replace the file.") from error
 
 
-def squeeze(image: Image.Image, side: int) -> Image.Image:
+def resize_square(image: Image.Image, side: int) -> Image.Image:
     """Resize to a square with no cropping, since captions and faces often lie at the edge."""
     return image.resize((side, side), Image.Resampling.BICUBIC, reducing_gap=3.0)
 

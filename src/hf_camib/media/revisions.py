@@ -7,7 +7,7 @@ from typing import Any
 
 from hf_camib.media.settings import OPTIONS_OF, MediaSettings
 from hf_camib.media.sources import file_digest
-from hf_camib.messages import InputError
+from hf_camib.runtime.errors import InputError
 
 FOLDER_PREFIX = "sha256:"
 MODEL_SUFFIXES = (".json", ".txt", ".safetensors", ".bin")

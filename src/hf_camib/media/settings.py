@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from hf_camib.example import STREAMS
-from hf_camib.messages import InputError
+from hf_camib.runtime.errors import InputError
 
 SAMPLE_RATE = 16_000
 # The setting that names the encoder of each stream, and the other settings that its rows depend on.

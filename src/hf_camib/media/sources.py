@@ -4,8 +4,7 @@ import hashlib
 import io
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -13,7 +12,7 @@ from typing import Any, BinaryIO
 
 from PIL import Image
 
-from hf_camib.messages import InputError
+from hf_camib.runtime.errors import InputError, error_context
 
 MAX_DOWNLOAD_BYTES = 256 * 2**20
 DOWNLOAD_SECONDS = 120.0
@@ -31,7 +30,7 @@ class Source:
 
     def digest(self) -> str:
         """A hash of the content, whatever its name."""
-        with named_errors(self.name):
+        with error_context(self.name):
             if isinstance(self.content, Path):
                 return file_digest(self.content)
             if isinstance(self.content, bytes):
@@ -39,15 +38,6 @@ class Source:
             image = self.content
             looks = (image.mode, image.size, image.getpalette(None), dict(image.getexif()), image.info)
             return hashlib.sha256(image.tobytes() + repr(looks).encode()).hexdigest()
-
-
-@contextmanager
-def named_errors(name: str) -> Iterator[None]:
-    """Put the name of a file or row in front of what went wrong with it."""
-    try:
-        yield
-    except (InputError, OSError) as error:
-        raise InputError(f"{name}: {error}") from error
 
 
 def find_source(key: str, value: Any, fetch: Callable[[str], bytes]) -> Source:
@@ -64,7 +54,7 @@ def find_source(key: str, value: Any, fetch: Callable[[str], bytes]) -> Source:
         got = "empty" if isinstance(value, str) else type(value).__name__
         raise InputError(f"{key!r} must be {kinds}, but is {got}.")
     location = os.fspath(value)
-    with named_errors(location[:300]):
+    with error_context(location[:300]):
         if location.lower().startswith(("http://", "https://")):
             return Source(location, fetch(location))
         path = Path(location).expanduser()

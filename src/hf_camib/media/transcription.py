@@ -11,7 +11,8 @@ from transformers import AutoConfig, WhisperForConditionalGeneration, WhisperPro
 from hf_camib.media.encoders import Frozen, Pretrained
 from hf_camib.media.settings import SAMPLE_RATE, MediaSettings
 from hf_camib.media.sound import is_silent, windows
-from hf_camib.messages import InputError, quiet_transformers
+from hf_camib.runtime.errors import InputError
+from hf_camib.runtime.logging import quiet_transformers
 
 NO_SPEECH = 0.6  # Whisper's own threshold for its no-speech token.
 # Faster than anyone speaks English. It ends the loops that Whisper can fall into.

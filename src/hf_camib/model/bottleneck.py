@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from hf_camib import onednn
 from hf_camib.model.configuration import CamibConfig
+from hf_camib.speedups import onednn
 
 
 class LogVariance(onednn.Linear):

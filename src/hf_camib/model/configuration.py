@@ -8,8 +8,8 @@ from transformers import AutoConfig, PreTrainedConfig
 from transformers.configuration_utils import SubConfigSpec
 
 from hf_camib.example import STREAMS, TASKS, Labels
-from hf_camib.messages import InputError
-from hf_camib.remote_code import SHIM_MODULE, LoadedThroughShim, write_shim
+from hf_camib.runtime.errors import InputError
+from hf_camib.runtime.remote_code import SHIM_MODULE, LoadedThroughShim, write_shim
 
 FORMAT_VERSION = 1
 

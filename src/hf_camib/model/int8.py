@@ -49,7 +49,7 @@ class Int8Linear:
 
 
 @contextmanager
-def lending_threads() -> Iterator[int]:
+def single_threaded_torch() -> Iterator[int]:
     """Run PyTorch on one thread, and give the number that it had. Its idle threads would spin on the cores."""
     with _LENDING:
         threads = torch.get_num_threads()

@@ -39,8 +39,8 @@ def uniform(outputs: Tensor) -> Tensor:
     """
     if outputs.shape[-1] == 1:
         return outputs.squeeze(-1).square() / (2 * SCORE_SPAN**2 / 12)
-    log_chances = outputs.log_softmax(-1)
-    return (log_chances.exp() * log_chances).sum(-1) + math.log(outputs.shape[-1])
+    log_probs = outputs.log_softmax(-1)
+    return (log_probs.exp() * log_probs).sum(-1) + math.log(outputs.shape[-1])
 
 
 def intervention(

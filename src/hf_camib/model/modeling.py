@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from transformers import AutoModel, PreTrainedConfig, PreTrainedModel, initialization
 from transformers.utils import ModelOutput
 
-from hf_camib.messages import InputError, quiet_transformers, require_extra
 from hf_camib.model import losses
 from hf_camib.model.bottleneck import Bottleneck, LogVariance
 from hf_camib.model.configuration import CamibConfig
@@ -20,8 +19,10 @@ from hf_camib.model.packing import Packing
 from hf_camib.model.streams import StreamEncoder
 from hf_camib.model.text_encoder import can_pack, encode_packed, encode_stock
 from hf_camib.model.weight_cache import WeightCache
-from hf_camib.onednn import reroute_linear_layers
-from hf_camib.remote_code import LoadedThroughShim
+from hf_camib.runtime.errors import InputError, require_extra
+from hf_camib.runtime.logging import quiet_transformers
+from hf_camib.runtime.remote_code import LoadedThroughShim
+from hf_camib.speedups.onednn import reroute_linear_layers
 
 PRECISIONS = ("float32", "int8")
 _LOG_VARIANCE_LIMIT = 20.0  # Keeps its exponential finite.

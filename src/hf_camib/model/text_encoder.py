@@ -14,12 +14,12 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.activations import GELUActivation
 
-from hf_camib import onednn
 from hf_camib.model.functional import attention, dropout, padding_bias
-from hf_camib.model.int8 import Int8Linear, lending_threads
+from hf_camib.model.int8 import Int8Linear, single_threaded_torch
 from hf_camib.model.packing import Packing
 from hf_camib.model.relative_positions import position_scores, project_positions
 from hf_camib.model.weight_cache import WeightCache
+from hf_camib.speedups import onednn
 
 _DEBERTA = "deberta-v2"
 _BERT_FAMILY = ("bert", "roberta", "xlm-roberta", "camembert")
@@ -44,7 +44,7 @@ def encode_packed(
     is_constant = not backbone.training and not torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
     constants = cache if is_constant and input_ids.is_cpu else None
     is_deberta = backbone.config.model_type == _DEBERTA
-    with lending_threads() if int8 else nullcontext(0) as threads:
+    with single_threaded_torch() if int8 else nullcontext(0) as threads:
         if constants is not None:
             constants.follow(encoder)
         layers = _PackedLayers(packing, constants, threads)

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hf_camib.example import Example, blaming, context_words_of, has, words_of
-from hf_camib.messages import InputError, logger
+from hf_camib.example import Example, context_words_of, example_context, has, words_of
 from hf_camib.processing.tokens import NO_WORD
+from hf_camib.runtime.errors import InputError
+from hf_camib.runtime.logging import logger
 
 MAX_FEATURE_ROWS = 20_000
 _MAX_DEVIATIONS = 20.0  # A column that barely varied in training must not swamp the rest later.
@@ -53,7 +54,7 @@ class Stream:
         sums: Any = 0.0
         for example in examples:
             if has(example, name):
-                with blaming(example):
+                with example_context(example):
                     rows = feature_rows(example, name, width).astype(np.float64)
                 width = rows.shape[1]
                 aligned = aligned and len(rows) in aligned_row_counts(example)

@@ -17,9 +17,9 @@ from hf_camib.example import (
     MODALITIES,
     STREAMS,
     Example,
-    blaming,
     context_words_of,
     each_example,
+    example_context,
     has,
     without_context,
     words_of,
@@ -27,11 +27,11 @@ from hf_camib.example import (
 from hf_camib.media import MediaExtractor, MediaSettings, streams_offered
 from hf_camib.media.clip import has_media, keys_read
 from hf_camib.media.revisions import without_folders
-from hf_camib.messages import InputError
 from hf_camib.processing.collation import Encoded, collate
 from hf_camib.processing.features import Stream
 from hf_camib.processing.tokens import PairTokenizer
-from hf_camib.remote_code import SHIM_MODULE, LoadedThroughShim, write_shim
+from hf_camib.runtime.errors import InputError
+from hf_camib.runtime.remote_code import SHIM_MODULE, LoadedThroughShim, write_shim
 
 MAX_TEXT_CHARACTERS = 1_000_000
 BUNDLE_FOLDER = "extractors"
@@ -159,7 +159,7 @@ class CamibProcessor(LoadedThroughShim, ProcessorMixin):
         unreadable = set(self.streams) - set(self.extractor.settings.streams)
         for example in examples:
             if any(not has(example, name) for name in unreadable & streams_offered(example)):
-                with blaming(example):
+                with example_context(example):
                     raise InputError(
                         f"this model was trained on ready-made features ({self.feature_source or 'of unknown source'}),"
                         " which cannot be made from a raw file. To train one that reads files, give `hf-camib train"
@@ -178,11 +178,11 @@ class CamibProcessor(LoadedThroughShim, ProcessorMixin):
         examples = self.read(examples, cache)
         contexts, texts = [context_words_of(one) for one in examples], [words_of(one) for one in examples]
         for example, context, text in zip(examples, contexts, texts, strict=True):
-            with blaming(example):
+            with example_context(example):
                 self._check(example, characters=sum(map(len, context)) + sum(map(len, text)))
         rows = []
         for example, tokens in zip(examples, self.tokenize(contexts, texts, self.max_length), strict=True):
-            with blaming(example):
+            with example_context(example):
                 streams = {stream.name: stream.encode(example, tokens.word_index) for stream in self._streams}
             row: Encoded = {
                 "input_ids": tokens.ids,

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from hf_camib.batching import in_length_order
 from hf_camib.example import Example, Labels, context_words_of, words_of
+from hf_camib.inference.predictor import Predictor
 from hf_camib.metrics import score
 from hf_camib.model.packing import Packing
-from hf_camib.prediction import Predictor
 from hf_camib.processing.collation import Encoded
+from hf_camib.runtime.batching import in_length_order
 from hf_camib.tfcd.masking import WORD
 from hf_camib.training.rows import Splits
 

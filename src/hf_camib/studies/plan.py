@@ -7,9 +7,9 @@ from typing import Any
 
 from hf_camib.data.arguments import DataArguments
 from hf_camib.example import MODALITIES
-from hf_camib.flags import flag
-from hf_camib.messages import InputError
 from hf_camib.model.configuration import VARIANTS
+from hf_camib.runtime.errors import InputError
+from hf_camib.runtime.flags import flag
 
 PRESETS = ("ablations", "modalities", "sensitivity", "tfcd", "low_resource")
 

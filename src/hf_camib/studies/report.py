@@ -9,7 +9,7 @@ from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 
-from hf_camib.cards import as_markdown_text
+from hf_camib.hub.cards import as_markdown_text
 from hf_camib.studies.findings import Findings
 from hf_camib.studies.plots import draw_plots
 from hf_camib.studies.tables import Table, diagnostic_tables, score_tables

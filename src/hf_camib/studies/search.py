@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from hf_camib.data.loading import load_corpus
-from hf_camib.flags import flag
-from hf_camib.messages import InputError, NonFiniteLossError, logger, require_extra
+from hf_camib.runtime.errors import InputError, NonFiniteLossError, require_extra
+from hf_camib.runtime.flags import flag
+from hf_camib.runtime.logging import logger
 from hf_camib.studies.plan import BETAS, LAMBDAS
 from hf_camib.training.arguments import Settings
 from hf_camib.training.identity import identity_of
@@ -35,7 +36,7 @@ class SearchArguments:
     trials: int = flag("How many runs to make in all. A repeated command goes on up to this number.", 50)
 
 
-def search(arguments: SearchArguments, flags: Mapping[str, Any]) -> None:
+def run_search(arguments: SearchArguments, flags: Mapping[str, Any]) -> None:
     """A setting that is given as a flag stays fixed."""
     require_extra("optuna", "studies")
     import optuna

@@ -7,11 +7,12 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from hf_camib import hub
 from hf_camib.data.corpus import Corpus
 from hf_camib.data.loading import load_corpus
 from hf_camib.example import STREAMS, words_of
-from hf_camib.messages import InputError, is_main_process, logger, require_extra
+from hf_camib.runtime.atomic import staging_for
+from hf_camib.runtime.errors import InputError, require_extra
+from hf_camib.runtime.logging import is_main_process, logger
 from hf_camib.studies.diagnostics import diagnose, telling_words
 from hf_camib.studies.findings import EVIDENCE_FILE, Findings
 from hf_camib.studies.plan import Arm, StudyArguments, plan_arms
@@ -115,7 +116,7 @@ def _run(settings: Settings, with_tfcd: bool) -> None:
     if with_tfcd:
         evidence["tfcd"] = ablate_tfcd(run.predictor, run.rows.splits, settings.tfcd)
     if is_main_process():
-        with hub.staging_for(run.folder.path) as stage:
+        with staging_for(run.folder.path) as stage:
             (stage / EVIDENCE_FILE).write_text(json.dumps(evidence) + "\n", encoding="utf-8")
             (run.folder.path / RESULTS_FILE).unlink(missing_ok=True)
         save(run, trainer, scored, with_model=False)

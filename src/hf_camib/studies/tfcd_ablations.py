@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
+from hf_camib.inference.predictor import Predictor
 from hf_camib.metrics import score
-from hf_camib.prediction import Predictor
 from hf_camib.tfcd import Correction, StoredOutputs, TFCDConfig
 from hf_camib.tfcd.config import MASKINGS
 from hf_camib.tfcd.fitting import GRID, fit_corrections

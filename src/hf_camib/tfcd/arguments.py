@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from hf_camib.flags import flag
+from hf_camib.runtime.flags import flag
 from hf_camib.tfcd.config import MASKINGS, METHODS, TFCDConfig
 
 

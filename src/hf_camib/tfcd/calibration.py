@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
-from hf_camib.messages import InputError
+from hf_camib.runtime.errors import InputError
 from hf_camib.tfcd.correction import Correction
 from hf_camib.tfcd.masking import Masker
 from hf_camib.tfcd.report import CalibrationReport, with_tuples

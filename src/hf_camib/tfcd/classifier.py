@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hf_camib.batching import in_length_order
 from hf_camib.example import MEDIA, STREAMS, Example, Labels, words_of
-from hf_camib.messages import InputError, logger
+from hf_camib.runtime.batching import in_length_order
+from hf_camib.runtime.errors import InputError
+from hf_camib.runtime.logging import logger
 
 MAX_ROWS = 64
 MAX_TOKENS = 4096

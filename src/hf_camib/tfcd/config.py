@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from hf_camib.messages import InputError
+from hf_camib.runtime.errors import InputError
 
 METHODS = ("shrunk", "grid", "fixed")
 MASKINGS = ("lexicon", "none", "all", "random")

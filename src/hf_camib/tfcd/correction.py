@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from hf_camib.example import Labels
-from hf_camib.messages import InputError
+from hf_camib.runtime.errors import InputError
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hf_camib.batching import windows
 from hf_camib.example import MEDIA, STREAMS, Example, Labels, as_example
-from hf_camib.messages import InputError
+from hf_camib.runtime.batching import windows
+from hf_camib.runtime.errors import InputError
 from hf_camib.tfcd.masking import text_of
 
 WINDOW = 512

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from tqdm.auto import tqdm
 
 from hf_camib.example import Labels
-from hf_camib.messages import InputError, is_main_process, logger
+from hf_camib.runtime.errors import InputError
+from hf_camib.runtime.logging import is_main_process, logger
 from hf_camib.tfcd.calibration import Calibration
 from hf_camib.tfcd.classifier import TextClassifier
 from hf_camib.tfcd.config import TFCDConfig

@@ -15,9 +15,9 @@ from transformers import TrainingArguments
 from hf_camib.data.arguments import DataArguments
 from hf_camib.data.parquet import converted_name
 from hf_camib.example import MODALITIES, STREAMS, TASKS, Labels
-from hf_camib.flags import flag, pick
-from hf_camib.messages import InputError
 from hf_camib.model.configuration import VARIANTS
+from hf_camib.runtime.errors import InputError
+from hf_camib.runtime.flags import flag, pick
 from hf_camib.tfcd.arguments import TFCDArguments
 from hf_camib.training.flag_checks import check_flags, check_metric
 from hf_camib.training.recipes import LORA_LEARNING_RATE, recipe_for

@@ -8,12 +8,13 @@ import numpy as np
 from transformers import AutoTokenizer
 
 from hf_camib.example import Labels, words_of
+from hf_camib.inference.predictor import Predictor
 from hf_camib.media import MediaSettings
-from hf_camib.messages import InputError, loading, logger
 from hf_camib.model.configuration import CamibConfig
 from hf_camib.model.modeling import CamibForSequenceClassification
-from hf_camib.prediction import Predictor
 from hf_camib.processing.processor import CamibProcessor
+from hf_camib.runtime.errors import InputError, loading
+from hf_camib.runtime.logging import logger
 from hf_camib.training.arguments import SHAPE_FLAGS, ModelArguments
 from hf_camib.training.rows import Rows
 from hf_camib.training.small_backbone import save_small_backbone
@@ -34,7 +35,7 @@ def build(
     if earlier is None:
         model, processor = _from_backbone(settings, rows, media)
     else:
-        model, processor = _go_on_from(earlier.model, settings, labels), earlier.processor
+        model, processor = _from_checkpoint(earlier.model, settings, labels), earlier.processor
         processor.reads_context = any("context" in example for example in rows.splits["train"])
     longest = min(processor.tokenizer.model_max_length, model.longest_input or processor.max_length)
     if arguments.max_length is not None and not processor.shortest_length <= arguments.max_length <= longest:
@@ -61,7 +62,7 @@ def _from_backbone(
             return CamibForSequenceClassification.from_backbone(backbone, streams=streams, **settings), processor
 
 
-def _go_on_from(
+def _from_checkpoint(
     earlier: CamibForSequenceClassification, settings: dict[str, Any], labels: Labels
 ) -> CamibForSequenceClassification:
     for name in SHAPE_FLAGS:

@@ -10,7 +10,7 @@ def _by_step(folder: Path) -> list[Path]:
     return sorted(folder.glob("checkpoint-[0-9]*"), key=lambda path: int(path.name.removeprefix("checkpoint-")))
 
 
-def last_whole(folder: Path) -> Path | None:
+def last_complete(folder: Path) -> Path | None:
     return next((path for path in reversed(_by_step(folder)) if (path / _MARK).exists()), None)
 
 
@@ -18,7 +18,7 @@ def unmark(checkpoint: Path) -> None:
     (checkpoint / _MARK).unlink(missing_ok=True)
 
 
-def mark_whole(checkpoint: Path, keep_last: int | None, best: str | None) -> None:
+def mark_complete(checkpoint: Path, keep_last: int | None, best: str | None) -> None:
     """Mark a checkpoint that every process has finished, and only then remove the ones that it makes needless."""
     (checkpoint / _MARK).touch()
     if keep_last:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from hf_camib.example import Labels
-from hf_camib.messages import InputError
 from hf_camib.metrics import score
+from hf_camib.runtime.errors import InputError
 
 _POSITIVE = (
     *("num_train_epochs", "fusion_size", "gradient_accumulation_steps"),

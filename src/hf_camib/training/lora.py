@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from torch import nn
 
-from hf_camib.messages import InputError
+from hf_camib.runtime.errors import InputError
 
 _QUERY_AND_VALUE = {"query", "value", "query_proj", "value_proj", "q_lin", "v_lin", "q_proj", "v_proj", "q", "v"}
 

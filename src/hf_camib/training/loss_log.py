@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from hf_camib.messages import NonFiniteLossError
+from hf_camib.runtime.errors import NonFiniteLossError
 
 
 class LossLog:

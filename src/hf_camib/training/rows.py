@@ -11,10 +11,11 @@ from hf_camib.data.corpus import Corpus
 from hf_camib.example import MEDIA, SPLITS, STREAMS, Example, each_example, has, without_context, words_of
 from hf_camib.media import MediaExtractor, MediaSettings, streams_offered, times_known
 from hf_camib.media.clip import has_media
-from hf_camib.messages import InputError, is_main_process, logger
-from hf_camib.processes import map_across_processes
 from hf_camib.processing.features import aligned_row_counts
 from hf_camib.processing.processor import CamibProcessor
+from hf_camib.runtime.errors import InputError
+from hf_camib.runtime.logging import is_main_process, logger
+from hf_camib.runtime.processes import map_across_processes
 from hf_camib.training.arguments import RowArguments
 
 Splits = dict[str, list[Example]]

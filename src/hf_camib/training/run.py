@@ -9,12 +9,13 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainingArguments, set_seed
 
-from hf_camib import hub
 from hf_camib.data.corpus import Corpus
 from hf_camib.data.loading import load_corpus
 from hf_camib.data.tables import write_records
-from hf_camib.messages import logger
-from hf_camib.prediction import Predictor
+from hf_camib.hub import saving
+from hf_camib.inference.predictor import Predictor
+from hf_camib.runtime.atomic import staging_for
+from hf_camib.runtime.logging import logger
 from hf_camib.training import checkpoints
 from hf_camib.training.arguments import Settings
 from hf_camib.training.building import build
@@ -47,7 +48,7 @@ def train(flags: Mapping[str, Any]) -> None:
     repo_id = settings.values.get("hub_model_id") or settings.output_dir.resolve().name
     publishes = settings.values.get("push_to_hub") and not settings.run.dry_run
     if publishes:
-        hub.check_can_publish(repo_id, settings.values.get("hub_token"))
+        saving.check_can_publish(repo_id, settings.values.get("hub_token"))
     run = prepare(settings)
     model, processor, arguments = run.predictor.model, run.predictor.processor, run.arguments
     if arguments.process_index == 0:
@@ -64,7 +65,7 @@ def train(flags: Mapping[str, Any]) -> None:
         logger.info(f"Saved the checkpoint in {run.folder.path}")
         if publishes:
             options: dict[str, Any] = {"private": arguments.hub_private_repo, "revision": arguments.hub_revision}
-            logger.info(f"Published {hub.publish(model, processor, repo_id, token=arguments.hub_token, **options)}")
+            logger.info(f"Published {saving.publish(model, processor, repo_id, token=arguments.hub_token, **options)}")
     trainer.accelerator.wait_for_everyone()
 
 
@@ -110,7 +111,7 @@ def fit(run: Run, *callbacks: TrainerCallback) -> CamibTrainer:
     if not continues and arguments.should_save:
         run.folder.begin(identity)
     trainer.accelerator.wait_for_everyone()
-    if last := checkpoints.last_whole(run.folder.checkpoints):
+    if last := checkpoints.last_complete(run.folder.checkpoints):
         logger.info(f"Resuming from {last}")
     trainer.train(resume_from_checkpoint=arguments.resume_from_checkpoint or True)
     # Test is scored in float32, as the pipelines will run the model.
@@ -141,16 +142,16 @@ def save(run: Run, trainer: CamibTrainer, scored: Scored, with_model: bool = Tru
     results = scored.scores | record | {"best_epoch": best[0] if best else state.epoch, "history": state.log_history}
     results["tfcd"] = {split: report.to_dict() for split, report in scored.tfcd.items()}
     model.config.record = record | {"scores": scored.scores}
-    with hub.staging_for(run.folder.path) as stage:
+    with staging_for(run.folder.path) as stage:
         write_records(stage / PREDICTIONS_FILE, scored.predictions)
         if corpus.made_split:
             ids = ({"id": id_, "split": name} for name, part in corpus.splits.items() for id_ in part["id"])
             write_records(stage / SPLIT_FILE, ids)
         if with_model:
-            hub.save_checkpoint(model, run.predictor.processor, stage, name=run.folder.path.resolve().name)
+            saving.save_checkpoint(model, run.predictor.processor, stage, name=run.folder.path.resolve().name)
         for replaced in (RESULTS_FILE, SPLIT_FILE):
             (run.folder.path / replaced).unlink(missing_ok=True)
-    with hub.staging_for(run.folder.path) as stage:
+    with staging_for(run.folder.path) as stage:
         (stage / RESULTS_FILE).write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
     run.folder.clear_checkpoints()
 

@@ -5,8 +5,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from hf_camib.messages import InputError
-from hf_camib.training.checkpoints import last_whole
+from hf_camib.runtime.errors import InputError
+from hf_camib.training.checkpoints import last_complete
 
 RESULTS_FILE = "results.json"
 PREDICTIONS_FILE = "predictions.csv"
@@ -36,7 +36,7 @@ class RunFolder:
         if not self._identity_file.exists():
             return False
         changes = describe_changes(json.loads(self._identity_file.read_bytes()), identity)
-        if changes and not self._overwrite and last_whole(self.checkpoints):
+        if changes and not self._overwrite and last_complete(self.checkpoints):
             raise InputError(
                 f"{self.path} holds an unfinished run that differs from this one: {changes}. "
                 "Repeat its command to resume it, or pass --overwrite to start again."

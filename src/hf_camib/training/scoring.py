@@ -6,8 +6,8 @@ from typing import Any
 from numpy.typing import NDArray
 
 from hf_camib.example import Example, Labels
+from hf_camib.inference.predictor import Predictor
 from hf_camib.metrics import baseline_outputs, decide, probabilities, score
-from hf_camib.prediction import Predictor
 from hf_camib.tfcd import CalibrationReport, TFCDConfig
 from hf_camib.tfcd.masking import text_of
 from hf_camib.training.rows import Splits
@@ -49,6 +49,6 @@ def _prediction_rows(test: list[Example], outputs: dict[str, NDArray], labels: L
         if part in outputs:
             columns[column] = [labels.decode(value) for value in decide(outputs[part], labels)]
     if not labels.is_regression:
-        chances = probabilities(outputs["test"]).T.tolist()
-        columns |= {f"probability_{name}": values for name, values in zip(labels.names, chances, strict=True)}
+        probs = probabilities(outputs["test"]).T.tolist()
+        columns |= {f"probability_{name}": values for name, values in zip(labels.names, probs, strict=True)}
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]

@@ -8,8 +8,8 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from hf_camib.cards import SCORE_TITLES
 from hf_camib.example import Labels, context_words_of, words_of
+from hf_camib.hub.cards import SCORE_TITLES
 from hf_camib.processing.processor import CamibProcessor
 from hf_camib.training.rows import Rows
 

@@ -12,15 +12,14 @@ from torch.utils.data import DataLoader
 from transformers import EvalPrediction, ProgressCallback, Trainer, TrainingArguments
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, EvalLoopOutput, TrainOutput
 
-from hf_camib import hub
-from hf_camib.allocator import reusing_memory
-from hf_camib.batching import windows
-from hf_camib.example import Labels, blaming, each_example
-from hf_camib.messages import InputError
+from hf_camib.example import Labels, each_example, example_context
+from hf_camib.hub import saving
 from hf_camib.metrics import score
 from hf_camib.model.modeling import CamibForSequenceClassification
 from hf_camib.processing.collation import Encoded
 from hf_camib.processing.processor import CamibProcessor
+from hf_camib.runtime.batching import windows
+from hf_camib.runtime.errors import InputError
 from hf_camib.training import checkpoints
 from hf_camib.training.callbacks import Progress, evaluations_since_best
 from hf_camib.training.lora import training_adapters
@@ -88,7 +87,7 @@ class CamibTrainer(Trainer):
         for examples in windows(each_example(dataset), _ENCODING_WINDOW):
             for example in examples:
                 if "label" in example:
-                    with blaming(example):
+                    with example_context(example):
                         example["label"] = self.model.config.labels.encode(example["label"])
             rows += self.processing_class.encode(examples, cache=True)
         return rows
@@ -104,10 +103,10 @@ class CamibTrainer(Trainer):
         if not self.train_dataset or not all("label" in row for row in self.train_dataset):
             raise InputError("Training needs a train_dataset in which every example has a 'label'.")
         if resume_from_checkpoint is True:
-            found = checkpoints.last_whole(Path(str(self.args.output_dir)))
+            found = checkpoints.last_complete(Path(str(self.args.output_dir)))
             resume_from_checkpoint = None if found is None else str(found)
         self._training_log = LossLog()
-        with reusing_memory(), ExitStack() as stack:
+        with ExitStack() as stack:
             if self.lora_rank is not None:
                 stack.enter_context(training_adapters(self.model.text_model, self.lora_rank))
             if self._has_own_optimizer:  # A caller's optimiser already holds the whole table.
@@ -210,7 +209,7 @@ class CamibTrainer(Trainer):
             super()._save_checkpoint(model, trial)
         self.accelerator.wait_for_everyone()
         if self.args.should_save:
-            checkpoints.mark_whole(folder, self.args.save_total_limit, self.state.best_model_checkpoint)
+            checkpoints.mark_complete(folder, self.args.save_total_limit, self.state.best_model_checkpoint)
         self.accelerator.wait_for_everyone()
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> TrainOutput:
@@ -229,7 +228,7 @@ class CamibTrainer(Trainer):
     def init_hf_repo(self, token: str | None = None, private: bool | None = None) -> None:
         """Check the token before training. Nothing reaches the Hub until `push_to_hub`."""
         self.push_in_progress = None
-        hub.check_can_publish(repo_id_of(self.args), token or self.args.hub_token)
+        saving.check_can_publish(repo_id_of(self.args), token or self.args.hub_token)
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
         """Training checkpoints hold optimiser state, and stay local."""
@@ -240,7 +239,7 @@ class CamibTrainer(Trainer):
         """Publish the model, processor and card to `args.hub_model_id`, in one commit. Returns its address."""
         if not self.is_world_process_zero():
             return None
-        return hub.publish(
+        return saving.publish(
             self.model,
             self.processing_class,
             repo_id_of(self.args),

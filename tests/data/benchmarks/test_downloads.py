@@ -6,7 +6,7 @@ import pytest
 from datasets import Dataset, Image
 
 from hf_camib.data.benchmarks import load_benchmark
-from hf_camib.messages import InputError
+from hf_camib.runtime.errors import InputError
 from tests.data import layouts
 
 ROWS = layouts.utterances()

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from hf_camib.data.benchmarks import load_benchmark
-from hf_camib.messages import InputError
+from hf_camib.runtime.errors import InputError
 from tests.data import layouts
 
 ROWS = layouts.utterances(counts=(32, 8, 10), widths=(81, 91))

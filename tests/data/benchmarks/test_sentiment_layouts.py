@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from hf_camib.data.benchmarks import load_benchmark, load_benchmark_corpus
-from hf_camib.messages import InputError
+from hf_camib.runtime.errors import InputError
 from tests.data import layouts
 
 ROWS = layouts.utterances()

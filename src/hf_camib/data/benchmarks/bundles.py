@@ -10,7 +10,7 @@ from hf_camib.data.benchmarks.source import SPLIT_NAMES, Request, Rows, Source, 
 from hf_camib.data.benchmarks.word_rows import read_hkt_rows, read_sentiment_rows
 from hf_camib.data.builder import Tally
 from hf_camib.data.pickles import load_pickle
-from hf_camib.messages import InputError
+from hf_camib.runtime.errors import InputError
 
 HKT_BENCHMARKS = ("ur_funny", "mustard")
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from hf_camib.data.builder import Tally
 from hf_camib.example import STREAMS, Example
-from hf_camib.messages import InputError
+from hf_camib.runtime.errors import InputError
 
 Sentence = tuple[Sequence[str], Any, Any]  # Words, acoustic rows and visual rows.
 _WRONG_SHAPE = (ArithmeticError, AttributeError, LookupError, OSError, RuntimeError, SyntaxError, TypeError, ValueError)

@@ -6,7 +6,7 @@ from pathlib import Path
 import huggingface_hub
 from filelock import FileLock
 
-from hf_camib.messages import InputError
+from hf_camib.runtime.errors import InputError
 
 TIMEOUT_SECONDS = 60
 

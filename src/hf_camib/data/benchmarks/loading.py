@@ -18,7 +18,8 @@ from hf_camib.data.corpus import Corpus
 from hf_camib.data.parquet import is_converted, read_corpus
 from hf_camib.data.splitting import assign_splits
 from hf_camib.example import SPLITS
-from hf_camib.messages import InputError, logger
+from hf_camib.runtime.errors import InputError
+from hf_camib.runtime.logging import logger
 
 HELD_OUT_FRACTION = 0.15
 COUNT_TOLERANCE = 0.05  # Published copies differ by a few rows.

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from hf_camib.data.benchmarks.catalogue import BENCHMARKS
 from hf_camib.data.benchmarks.source import Finder, Request, Source
-from hf_camib.messages import InputError, logger
+from hf_camib.runtime.errors import InputError
+from hf_camib.runtime.logging import logger
 
 
 def locate(request: Request, path: Path | None) -> Source:

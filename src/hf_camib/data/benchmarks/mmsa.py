@@ -13,7 +13,7 @@ from hf_camib.data.benchmarks.source import SPLIT_NAMES, Request, Rows, Source, 
 from hf_camib.data.builder import Tally
 from hf_camib.data.tables.records import read_records
 from hf_camib.example import Example
-from hf_camib.messages import InputError
+from hf_camib.runtime.errors import InputError
 
 BERT = "google-bert/bert-base-uncased"
 

@@ -15,7 +15,7 @@ from hf_camib.data.builder import Tally
 from hf_camib.data.pickles import load_pickle
 from hf_camib.data.splitting import assign_splits
 from hf_camib.example import Example
-from hf_camib.messages import InputError
+from hf_camib.runtime.errors import InputError
 
 TEXT, FOLDS, AUDIO = "sarcasm_data.json", "split_indices.p", "audio_features.p"
 VISUAL = "features/utterances_final/resnet_pool5.hdf5"

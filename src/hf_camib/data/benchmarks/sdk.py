@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
-from hf_camib.alignment import average_over_words
+from hf_camib.data.alignment import average_over_words
 from hf_camib.data.benchmarks.cells import as_score, as_text, reading, segment
 from hf_camib.data.benchmarks.mmsa import read_label_table
 from hf_camib.data.benchmarks.source import SPLIT_NAMES, Request, Rows, Source, present
 from hf_camib.data.builder import Tally
 from hf_camib.example import STREAMS
-from hf_camib.messages import InputError
+from hf_camib.runtime.errors import InputError
 
 ROLES = {"labels": "label", "words": "words", "acoustic": "covarep", "visual": "facet"}
 PAUSE = "sp"

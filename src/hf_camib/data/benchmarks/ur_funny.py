@@ -10,7 +10,7 @@ from hf_camib.data.benchmarks.source import SPLIT_NAMES, Request, Rows, Source, 
 from hf_camib.data.builder import Tally
 from hf_camib.data.pickles import load_pickle
 from hf_camib.example import Example
-from hf_camib.messages import InputError
+from hf_camib.runtime.errors import InputError
 
 REQUIRED = ("data_folds.pkl", "language_sdk.pkl", "humor_label_sdk.pkl")
 FEATURES = ("covarep_features_sdk.pkl", "openface_features_sdk.pkl")

@@ -10,7 +10,7 @@ from hf_camib.data.benchmarks.source import Request, Rows, Source, files_by_spli
 from hf_camib.data.builder import Tally
 from hf_camib.data.pickles import load_pickle
 from hf_camib.example import Example
-from hf_camib.messages import InputError
+from hf_camib.runtime.errors import InputError
 
 CLUE_FOLDERS = {"2class": "split_dataset_2", "7class": "split_dataset_7classes_1"}
 

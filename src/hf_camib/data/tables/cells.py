@@ -11,8 +11,8 @@ from typing import Any, cast
 import numpy as np
 
 from hf_camib.data.tables.grids import EXACT_IN_EXCEL
-from hf_camib.example import MEDIA, STREAMS, Example, has, has_half_a_character
-from hf_camib.messages import InputError
+from hf_camib.example import MEDIA, STREAMS, Example, has, has_lone_surrogate
+from hf_camib.runtime.errors import InputError
 
 NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?", re.ASCII)
 CLOCK_TIME = re.compile(r"(?:(\d+):)?(\d+):(\d\d(?:[.,]\d+)?)")
@@ -60,7 +60,7 @@ def _text(cell: Any) -> str:
     if isinstance(cell, list | dict | bytes):
         raise ValueError("must be one piece of text")
     text = str(cell).strip().replace("\r\n", "\n").replace("\N{NO-BREAK SPACE}", " ")
-    if has_half_a_character(text):
+    if has_lone_surrogate(text):
         raise ValueError("holds half of an emoji or other character. Remove it")
     return text
 

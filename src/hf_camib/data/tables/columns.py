@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 
 from hf_camib.data.tables.options import TableOptions
-from hf_camib.messages import InputError
+from hf_camib.runtime.errors import InputError
 
 # For each role, names in order of preference. Those in one string rank equally, so two of them are ambiguous.
 USUAL_NAMES = {

@@ -8,7 +8,8 @@ from typing import Any
 
 from hf_camib.data.tables.columns import header_names, plain_name
 from hf_camib.data.tables.options import TableOptions
-from hf_camib.messages import InputError, logger
+from hf_camib.runtime.errors import InputError
+from hf_camib.runtime.logging import logger
 
 Record = tuple[int, dict[str, Any]]
 

@@ -11,7 +11,8 @@ from hf_camib.data.tables.label_mapping import LabelMapper, check_score, read_la
 from hf_camib.data.tables.label_words import NO, YES, LabelKey, is_negated, label_key, positive_of, shown, task_of
 from hf_camib.data.tables.options import TableOptions
 from hf_camib.example import HUMOR_CLASSES, SARCASM_CLASSES, Labels
-from hf_camib.messages import InputError, logger
+from hf_camib.runtime.errors import InputError
+from hf_camib.runtime.logging import logger
 
 MAX_CLASSES = 100
 MAX_NUMBERED_CLASSES = 20

@@ -6,7 +6,7 @@ from typing import Any
 from hf_camib.data.tables.cells import is_empty
 from hf_camib.data.tables.label_words import LabelKey, is_negated, label_key, meaning, shown, task_of
 from hf_camib.example import Labels
-from hf_camib.messages import InputError
+from hf_camib.runtime.errors import InputError
 
 NO_LABEL = {"na", "n/a", "#n/a", "nan", "null", "-", "?"}
 

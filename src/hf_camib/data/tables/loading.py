@@ -16,7 +16,8 @@ from hf_camib.data.tables.options import TableOptions
 from hf_camib.data.tables.rows import read_entries
 from hf_camib.data.tables.sources import Source, Table, open_source
 from hf_camib.example import Example, Labels, words_of
-from hf_camib.messages import InputError, logger
+from hf_camib.runtime.errors import InputError
+from hf_camib.runtime.logging import logger
 
 if TYPE_CHECKING:
     from hf_camib.data.builder import Tally

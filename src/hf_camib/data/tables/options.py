@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from hf_camib.flags import flag
-from hf_camib.messages import InputError
+from hf_camib.runtime.errors import InputError
+from hf_camib.runtime.flags import flag
 
 
 @dataclass

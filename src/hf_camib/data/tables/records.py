@@ -7,7 +7,7 @@ from typing import Any
 
 from hf_camib.data.tables.grids import Record, read_delimited, read_workbook
 from hf_camib.data.tables.options import TableOptions
-from hf_camib.messages import InputError
+from hf_camib.runtime.errors import InputError
 
 
 def read_records(path: Path, options: TableOptions | None = None) -> Iterator[Record]:

@@ -11,7 +11,8 @@ from hf_camib.data.tables.label_mapping import LabelMapper, read_label
 from hf_camib.data.tables.options import TableOptions
 from hf_camib.data.tables.sources import SPLIT_NAMES, Source, Table, open_source
 from hf_camib.example import MEDIA, STREAMS, Example, Labels
-from hf_camib.messages import InputError, logger
+from hf_camib.runtime.errors import InputError
+from hf_camib.runtime.logging import logger
 
 # Rows of JSON may each leave keys out, so the columns are chosen from this many.
 COLUMN_SAMPLE_ROWS = 100

@@ -11,7 +11,8 @@ from hf_camib.data.tables.columns import plain_name
 from hf_camib.data.tables.grids import Record
 from hf_camib.data.tables.options import TableOptions
 from hf_camib.data.tables.records import READERS, read_class_names, read_records
-from hf_camib.messages import InputError, logger
+from hf_camib.runtime.errors import InputError
+from hf_camib.runtime.logging import logger
 
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),

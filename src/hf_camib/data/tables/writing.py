@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from hf_camib.data.tables.cells import NUMBER
-from hf_camib.messages import InputError
+from hf_camib.runtime.errors import InputError
 
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".json", ".parquet")
 FORMULA_STARTS = ("=", "+", "-", "@")

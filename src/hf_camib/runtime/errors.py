@@ -1,7 +1,5 @@
-"""What the library says to its user: progress notes, and errors that the user can put right."""
+"""Errors that the user can put right."""
 
-import logging
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -22,26 +20,13 @@ def require_extra(module: str, extra: str) -> None:
         raise InputError(f'This needs {module}. In a clone of hf-camib, run: pip install ".[{extra}]"')
 
 
-def is_main_process() -> bool:
-    return os.environ.get("RANK", "0") == "0"
-
-
-logger = logging.getLogger("hf_camib")
-logger.addHandler(logging.StreamHandler())
-logger.setLevel(logging.INFO if is_main_process() else logging.ERROR)
-logger.propagate = False
-
-
 @contextmanager
-def quiet_transformers() -> Iterator[None]:
-    """Hold back transformers' warnings, where we check the same thing ourselves."""
-    library = logging.getLogger("transformers")
-    level = library.level
-    library.setLevel(logging.ERROR)
+def error_context(name: str) -> Iterator[None]:
+    """Put the name of a file or an example in front of what went wrong with it."""
     try:
         yield
-    finally:
-        library.setLevel(level)
+    except (InputError, OSError) as error:
+        raise InputError(f"{name}: {error}") from error
 
 
 @contextmanager

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hf_camib.batching import in_length_order, windows
-from hf_camib.messages import InputError
+from hf_camib.runtime.batching import in_length_order, windows
+from hf_camib.runtime.errors import InputError
 
 
 @settings(derandomize=True, deadline=None, database=None)

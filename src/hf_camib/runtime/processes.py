@@ -5,8 +5,8 @@ from typing import TypeVar
 
 from torch import distributed
 
-from hf_camib.batching import windows
-from hf_camib.messages import InputError
+from hf_camib.runtime.batching import windows
+from hf_camib.runtime.errors import InputError
 
 T = TypeVar("T")
 R = TypeVar("R")

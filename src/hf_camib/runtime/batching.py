@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import TypeVar
 
-from hf_camib.messages import InputError
+from hf_camib.runtime.errors import InputError
 
 T = TypeVar("T")
 R = TypeVar("R")

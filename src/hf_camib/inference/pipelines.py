@@ -7,13 +7,13 @@ from typing import Any, ClassVar
 import numpy as np
 from transformers import Pipeline
 
-from hf_camib import hub
 from hf_camib.example import Labels, context_words_of, words_of
-from hf_camib.messages import InputError
+from hf_camib.hub import saving
+from hf_camib.inference.predictor import Prediction, Predictor
 from hf_camib.metrics import probabilities
 from hf_camib.model.modeling import CamibForSequenceClassification
-from hf_camib.prediction import Prediction, Predictor
 from hf_camib.processing.processor import CamibProcessor
+from hf_camib.runtime.errors import InputError
 from hf_camib.tfcd import CalibrationReport, TFCDConfig
 
 
@@ -114,11 +114,11 @@ class CamibPipeline(Pipeline):
         return self.predictor.calibrate(self.preprocess(examples), config)
 
     def save_pretrained(self, save_directory: str | PathLike[str], **unused: Any) -> None:
-        hub.save_checkpoint(self.model, self.predictor.processor, save_directory)
+        saving.save_checkpoint(self.model, self.predictor.processor, save_directory)
 
     def push_to_hub(self, repo_id: str, **options: Any) -> str:  # type: ignore[override]
         """Publish the model, processor and card. Takes `private`, `token`, `revision` and `commit_message`."""
-        return hub.publish(self.model, self.predictor.processor, repo_id, **options)
+        return saving.publish(self.model, self.predictor.processor, repo_id, **options)
 
 
 def answers_to(prediction: Prediction, labels: Labels) -> list[tuple[str, float]]:
@@ -126,8 +126,8 @@ def answers_to(prediction: Prediction, labels: Labels) -> list[tuple[str, float]
     if labels.range is not None:
         score = float(prediction.outputs[0])
         return [("positive" if score >= sum(labels.range) / 2 else "negative", score)]
-    chances = probabilities(prediction.outputs).tolist()
-    return sorted(zip(labels.names, chances, strict=True), key=lambda pair: -pair[1])
+    probs = probabilities(prediction.outputs).tolist()
+    return sorted(zip(labels.names, probs, strict=True), key=lambda pair: -pair[1])
 
 
 def notes_on(prediction: Prediction) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from hf_camib.onednn import Linear, reroute_linear_layers
+from hf_camib.speedups.onednn import Linear, reroute_linear_layers
 
 
 @pytest.mark.parametrize("shape", [(37, 384), (64, 384), (3, 43, 384), (1, 384), (0, 384)])

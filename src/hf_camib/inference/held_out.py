@@ -12,9 +12,10 @@ from hf_camib.data.loading import load_corpus, names_a_table, rows_of
 from hf_camib.data.parquet import is_converted
 from hf_camib.data.tables import Row, TableOptions, read_rows
 from hf_camib.data.tables.sources import open_source
-from hf_camib.flags import pick
-from hf_camib.messages import InputError, logger
 from hf_camib.model.configuration import CamibConfig
+from hf_camib.runtime.errors import InputError
+from hf_camib.runtime.flags import pick
+from hf_camib.runtime.logging import logger
 
 
 def rows_for(config: CamibConfig, data: DataArguments, split: str | None, labelled: bool) -> Iterator[Row]:

@@ -9,17 +9,19 @@ import torch
 from accelerate import PartialState
 from tqdm.auto import tqdm
 
-from hf_camib import hub
-from hf_camib.cards import is_edited, model_card
 from hf_camib.data.arguments import DataArguments
 from hf_camib.data.tables import Row, write_records
 from hf_camib.example import Example
-from hf_camib.held_out import rows_for
-from hf_camib.messages import InputError, is_main_process, logger
+from hf_camib.hub import saving
+from hf_camib.hub.cards import is_edited, model_card
+from hf_camib.inference.held_out import rows_for
+from hf_camib.inference.pipelines import answers_to, notes_on
+from hf_camib.inference.predictor import Prediction, Predictor
 from hf_camib.metrics import score
-from hf_camib.pipelines import answers_to, notes_on
-from hf_camib.prediction import Prediction, Predictor
-from hf_camib.processes import stream_across_processes
+from hf_camib.runtime.atomic import staging_for
+from hf_camib.runtime.errors import InputError
+from hf_camib.runtime.logging import is_main_process, logger
+from hf_camib.runtime.processes import stream_across_processes
 from hf_camib.tfcd import CalibrationReport, TFCDConfig
 
 
@@ -103,26 +105,26 @@ def calibrate_checkpoint(
     rows = rows_for(predictor.model.config, data, split, labelled=True)
     report = predictor.calibrate(map(_example_of, rows), config)
     if is_main_process() and output is not None:
-        hub.save_checkpoint(predictor.model, predictor.processor, output)
+        saving.save_checkpoint(predictor.model, predictor.processor, output)
     elif is_main_process():
-        with hub.staging_for(source) as stage:
+        with staging_for(source) as stage:
             predictor.model.config.save_pretrained(stage)
             if edited is None:
                 card = model_card(predictor.model.config, predictor.processor, Path(source).resolve().name)
-                (stage / hub.CARD_FILE).write_text(card, encoding="utf-8")
+                (stage / saving.CARD_FILE).write_text(card, encoding="utf-8")
             else:
                 logger.info("The card has your edits, so it is kept. What it says of TFCD is now out of date.")
     return report
 
 
 def push_checkpoint(source: str, repo_id: str, **options: Any) -> str:
-    hub.check_can_publish(repo_id, options.get("token"))
+    saving.check_can_publish(repo_id, options.get("token"))
     predictor = Predictor.from_pretrained(source)
-    return hub.publish(predictor.model, predictor.processor, repo_id, card=_edited_card(source), **options)
+    return saving.publish(predictor.model, predictor.processor, repo_id, card=_edited_card(source), **options)
 
 
 def _edited_card(source: str) -> str | None:
-    path = Path(source, hub.CARD_FILE)
+    path = Path(source, saving.CARD_FILE)
     card = path.read_text(encoding="utf-8") if path.is_file() else None
     return card if card is not None and is_edited(card) else None
 

@@ -11,7 +11,7 @@ from jinja2 import Environment, StrictUndefined
 
 from hf_camib.model.configuration import CamibConfig
 from hf_camib.processing.processor import CamibProcessor
-from hf_camib.remote_code import INSTALL_COMMAND
+from hf_camib.runtime.remote_code import INSTALL_COMMAND
 
 SCORE_TITLES = {
     "validation": "Validation",

@@ -11,7 +11,7 @@ import pytest
 from huggingface_hub import ModelCard
 from transformers import pipeline
 
-from hf_camib.cards import model_card
+from hf_camib.hub.cards import model_card
 from tests import hub_stand_in, tiny
 from tests.hub_stand_in import TOKEN
 

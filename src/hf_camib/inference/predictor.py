@@ -9,14 +9,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from hf_camib.allocator import reusing_memory
-from hf_camib.batching import in_length_order, windows
 from hf_camib.example import Example, each_example
-from hf_camib.messages import InputError, loading
 from hf_camib.model.modeling import CamibForSequenceClassification
-from hf_camib.processes import map_across_processes
 from hf_camib.processing.collation import Encoded
 from hf_camib.processing.processor import CamibProcessor
+from hf_camib.runtime.batching import in_length_order, windows
+from hf_camib.runtime.errors import InputError, loading
+from hf_camib.runtime.processes import map_across_processes
 from hf_camib.tfcd import TFCD, Calibration, CalibrationReport, TFCDConfig
 
 _WINDOW = 1024
@@ -137,7 +136,6 @@ class Predictor:
             for at in range(len(rows))
         ]
 
-    @reusing_memory()
     def _run(self, rows: list[Encoded], how: _Pass) -> list[tuple[NDArray, NDArray | None]]:
         """Each row's outputs and causal shares. Rows that the model cannot tell apart, such as a text with no word
         to mask and its counterfactual, run once."""

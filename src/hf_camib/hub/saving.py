@@ -1,8 +1,5 @@
 """Saves a checkpoint with its card, and publishes one to the Hub."""
 
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -11,28 +8,16 @@ from huggingface_hub import HfApi, get_token
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import httpx, validate_repo_id
 
-from hf_camib.cards import model_card
-from hf_camib.messages import InputError
+from hf_camib.hub.cards import model_card
 from hf_camib.model.modeling import CamibForSequenceClassification
 from hf_camib.processing.processor import BUNDLE_FOLDER, CamibProcessor
-from hf_camib.remote_code import SHIM_MODULE
+from hf_camib.runtime.atomic import staging_for
+from hf_camib.runtime.errors import InputError
+from hf_camib.runtime.remote_code import SHIM_MODULE
 
 CARD_FILE = "README.md"
 _WEIGHTS = ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json", f"{BUNDLE_FOLDER}/*"]
 _PUBLISHED = [CARD_FILE, "config.json", "processor_config.json", "tokenizer*.json", f"{SHIM_MODULE}.py", *_WEIGHTS]
-
-
-@contextmanager
-def staging_for(folder: str | PathLike[str]) -> Iterator[Path]:
-    """A scratch folder whose entries move into `folder` once all are written, so that a failure changes nothing."""
-    Path(folder).mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=".saving-", dir=folder) as stage:
-        yield Path(stage)
-        for entry in Path(stage).iterdir():
-            target = Path(folder, entry.name)
-            if target.is_dir():
-                shutil.rmtree(target)
-            entry.replace(target)
 
 
 def save_checkpoint(

@@ -1,0 +1,1 @@
+"""Saving and publishing checkpoints, with their cards."""

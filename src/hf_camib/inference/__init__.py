@@ -1,0 +1,1 @@
+"""Examples to answers: the pipelines, their predictor, and scoring files."""

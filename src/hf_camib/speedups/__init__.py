@@ -1,0 +1,1 @@
+"""Faster routes to the same results, applied to a model from outside."""
