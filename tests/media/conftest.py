@@ -6,7 +6,7 @@ import pytest
 
 from hf_camib.media import MediaExtractor, MediaSettings
 from tests.media.clips import write_talk
-from tests.media.encoders import save_tiny_encoders
+from tests.media.encoders import VERSION_1, save_tiny_encoders
 
 
 @pytest.fixture(scope="session")
@@ -16,7 +16,7 @@ def tiny_names(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def extractor(tiny_names):
-    return MediaExtractor(MediaSettings(**tiny_names))
+    return MediaExtractor(MediaSettings(**tiny_names, **VERSION_1))
 
 
 @pytest.fixture(scope="session")

@@ -11,6 +11,8 @@ SPEECH_WIDTH = 24
 SMALL = {"hidden_size": VISION_WIDTH, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
 PATCHES = {"image_size": 32, "patch_size": 8}
 SQUARE = {"height": 32, "width": 32}
+# What checkpoints with version 1 settings store, beside their models' names.
+VERSION_1 = {"speech_layer": 3, "speech_rows_per_second": 5.0, "max_speech_rows": 100, "patch_grid": 2, "version": 1}
 
 
 def save_tiny_encoders(folder, seed=0):

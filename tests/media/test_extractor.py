@@ -15,7 +15,7 @@ from hf_camib.media.encoders import SpeechEncoder, VisionEncoder
 from hf_camib.media.transcription import Transcriber
 from hf_camib.runtime.errors import InputError
 from tests.media.clips import grey_ramp, tone, write_clip, write_talk
-from tests.media.encoders import SPEECH_WIDTH, VISION_WIDTH, save_vision
+from tests.media.encoders import SPEECH_WIDTH, VERSION_1, VISION_WIDTH, save_vision
 
 
 def picture(seed=0):
@@ -29,7 +29,7 @@ def one(extractor, cache=False, **example):
 
 @pytest.fixture(scope="module")
 def aligned(tiny_names):
-    return MediaExtractor(MediaSettings(**tiny_names, aligned=True))
+    return MediaExtractor(MediaSettings(**tiny_names, **VERSION_1, aligned=True))
 
 
 @pytest.fixture
@@ -79,7 +79,9 @@ def test_a_picture_gives_the_means_of_its_quarters_patches(kind, tmp_path, tiny_
     tower = model.vision_model if kind == "clip" else model
     tokens = tower(torch.tensor(pixels, dtype=torch.float32).permute(2, 0, 1)[None]).last_hidden_state
     quarters = tokens[0, 1:].detach().numpy().reshape(2, 2, 2, 2, -1).mean(axis=(1, 3)).reshape(4, -1)
-    extractor = MediaExtractor(MediaSettings(**{**tiny_names, "vision_backbone": folder}, streams=["visual"]))
+    extractor = MediaExtractor(
+        MediaSettings(**{**tiny_names, "vision_backbone": folder}, **VERSION_1, streams=["visual"])
+    )
     extractor.save_bundle(tmp_path / "bundle")
     for reader in (extractor, MediaExtractor(extractor.pin(), bundle=tmp_path / "bundle")):
         np.testing.assert_allclose(one(reader, text="a", image=picture())["visual"], quarters, atol=1e-5)
@@ -198,7 +200,7 @@ def test_the_cache_follows_content_span_and_extractor(extractor, tiny_names, tal
     copy = shutil.copy(talk, tmp_path / "copy.mp4")
     np.testing.assert_equal(one(extractor, cache=True, video=copy), fresh)
     assert calls == []
-    one(MediaExtractor(MediaSettings(**tiny_names, speech_layer=2)), cache=True, video=copy)
+    one(MediaExtractor(MediaSettings(**tiny_names, **VERSION_1 | {"speech_layer": 2})), cache=True, video=copy)
     assert calls == ["SpeechEncoder"]
     assert len(one(extractor, cache=True, video=copy, end=1)["acoustic"]) == 5
     assert len(one(extractor, cache=True, video=write_talk(copy, 3))["acoustic"]) == 15

@@ -32,7 +32,7 @@ def test_pinned_settings_survive_json(extractor):
     assert MediaExtractor(dataclasses.replace(pinned, patch_grid=1)).feature_source != extractor.feature_source
 
 
-@pytest.mark.parametrize("wrong", [{"streams": ["text"]}, {"max_frames": 0}, {"version": 2}])
+@pytest.mark.parametrize("wrong", [{"streams": ["text"]}, {"max_frames": 0}, {"version": 3}])
 def test_bad_settings_are_refused(wrong):
     with pytest.raises(InputError, match=next(iter(wrong))):
         MediaSettings(**wrong)

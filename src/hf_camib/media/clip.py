@@ -33,7 +33,8 @@ def times_known(example: Example) -> bool:
 def keys_read(example: Example, settings: MediaSettings) -> dict[str, str]:
     """The media key behind each stream that has to be read, for its features or for its words."""
     timed = settings.aligned and bool(settings.streams) and not has(example, "word_times")
-    wanted = {*settings.streams, *(["acoustic"] if timed or not words_of(example) else [])}
+    transcribed = settings.transcriber and (timed or not words_of(example))
+    wanted = {*settings.streams, *(["acoustic"] if transcribed else [])}
     return {
         stream: next(key for key in KEYS_OF[stream] if has(example, key))
         for stream in sorted(wanted & streams_offered(example))

@@ -14,6 +14,7 @@ from PIL import Image
 
 from hf_camib.media.pictures import MAX_PIXELS, TOO_MANY_PIXELS, resize_square
 from hf_camib.media.settings import SAMPLE_RATE
+from hf_camib.media.sound import mid_and_side, to_mono
 from hf_camib.media.sources import Source
 from hf_camib.runtime.errors import InputError, error_context
 
@@ -67,11 +68,11 @@ class Recording:
         """Mono sound at `SAMPLE_RATE` whose first sample is at `start`. Empty if there is no sound track."""
         import av
 
-        sound = np.zeros(round((self.end - self.start) * SAMPLE_RATE), dtype=np.float32)
+        sound = np.zeros((round((self.end - self.start) * SAMPLE_RATE), 2), dtype=np.float32)
         with _open(self.source) as container:
             track = _sound_track(container)
             if track is None:
-                return sound[:0]
+                return sound[:0, 0]
             timed = itertools.takewhile(lambda pair: pair[0] < self.end + 0.1, _decode(container, track, self.start))
             # A resampler takes one format, and broadcasts change theirs on the way.
             for _, run in itertools.groupby(timed, lambda pair: (pair[1].rate, pair[1].layout.name)):
@@ -81,11 +82,11 @@ class Recording:
                     if position is None or due > position + SAMPLE_RATE / 10:  # A gap in the track stays a gap.
                         position = round(due)
                     for piece in resampler.resample(frame):
-                        mono = piece.to_ndarray().reshape(piece.samples, -1).mean(axis=1)
-                        first, last = np.clip([position, position + len(mono)], 0, len(sound))
-                        sound[first:last] = mono[first - position : last - position]
-                        position += len(mono)
-        return np.nan_to_num(sound, posinf=0, neginf=0)
+                        mixed = mid_and_side(piece.to_ndarray().reshape(piece.samples, -1))
+                        first, last = np.clip([position, position + len(mixed)], 0, len(sound))
+                        sound[first:last] = mixed[first - position : last - position]
+                        position += len(mixed)
+        return to_mono(sound)
 
     def frames(self, times: Sequence[float], side: int) -> list[Image.Image]:
         """What is on screen at each of the rising `times`, upright and `side` square. Empty if there is no picture."""

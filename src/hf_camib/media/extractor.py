@@ -131,7 +131,7 @@ class MediaExtractor:
     def _add_words(self, row: dict[str, Any], clip: Clip, cache: bool) -> Times | None:
         """Transcribe if the row has no words. For aligned streams, return the (words, 2) times."""
         words, aligned = words_of(cast(Example, row)), self.settings.aligned and bool(self.settings.streams)
-        if not words:
+        if not words and self.settings.transcriber:
             words, times = self._transcribe(clip, cache)
             row["text"] = " ".join(words)
             if words:
@@ -142,7 +142,7 @@ class MediaExtractor:
         return time_words(words, *self._transcribe(clip, cache), clip.seconds)
 
     def _transcribe(self, clip: Clip, cache: bool) -> tuple[list[str], Times]:
-        if not clip.gives("acoustic"):
+        if not clip.gives("acoustic") or not self.settings.transcriber:
             return [], np.empty((0, 2))
         entry = self._entry("transcriber", clip, "acoustic") if cache else Entry(None)
         if (heard := entry.read()) is None:

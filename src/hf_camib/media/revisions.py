@@ -52,6 +52,6 @@ def without_folders(settings: MediaSettings) -> MediaSettings:
     """The settings with each local folder's path cut to its name, as a checkpoint that bundles them records them."""
     names = {name: Path(name).name if Path(name).is_absolute() else name for name in settings.revisions}
     roles: dict[str, Any] = {
-        role: Path(name).name for role in OPTIONS_OF if Path(name := getattr(settings, role)).is_absolute()
+        role: Path(name).name for role in OPTIONS_OF if Path(name := getattr(settings, role) or "").is_absolute()
     }
     return replace(settings, **roles, revisions={names[name]: found for name, found in settings.revisions.items()})

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from transformers import AutoConfig, WhisperForConditionalGeneration, WhisperProcessor
 
-from hf_camib.media.encoders import Frozen, Pretrained
+from hf_camib.media.encoders import FrozenModel, Pretrained
 from hf_camib.media.settings import SAMPLE_RATE, MediaSettings
 from hf_camib.media.sound import is_silent, windows
 from hf_camib.runtime.errors import InputError
@@ -19,11 +19,11 @@ NO_SPEECH = 0.6  # Whisper's own threshold for its no-speech token.
 TOKENS_A_SECOND = 10
 
 
-class Transcriber(Frozen):
+class Transcriber(FrozenModel):
     def __init__(self, files: Pretrained, settings: MediaSettings) -> None:
         if files.load(AutoConfig).model_type != "whisper":
             raise InputError(f"{files.name} is not a Whisper model.")
-        self.model = files.load_model(WhisperForConditionalGeneration)
+        self.load_model(files, WhisperForConditionalGeneration)
         self.preprocessor = files.load(WhisperProcessor, clean_up_tokenization_spaces=False)
         self._timed = settings.aligned
         generation = self.model.generation_config
