@@ -2,12 +2,11 @@ import json
 
 import numpy as np
 import pytest
-from scipy.special import softmax
 from scipy.stats import pearsonr
 from sklearn.metrics import accuracy_score, f1_score, mean_absolute_error, precision_score, recall_score
 
 from hf_camib.example import SARCASM_CLASSES, SENTIMENT_SCORES, Labels
-from hf_camib.metrics import baseline_outputs, classification_metrics, decide, probabilities, score
+from hf_camib.metrics import baseline_outputs, classification_metrics, decide, probabilities, score, weighted_scores
 from hf_camib.runtime.errors import InputError
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -59,6 +58,19 @@ def test_class_metrics_equal_scikit_learn(classes, present):
     assert metrics == pytest.approx(expected)
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("labels", [SENTIMENT_SCORES, SARCASM_CLASSES, Labels(names=tuple("abc"))])
+def test_a_weighting_scores_as_its_rows_repeated_would(labels):
+    random = np.random.default_rng(0)
+    outputs, true = random.normal(size=(5, len(labels.names) or 1)), np.array([0, 0, 0, 1, 1])
+    weights = random.multinomial(5, [0.2] * 5, 30)
+    found = weighted_scores(outputs, true, labels, weights)
+    assert np.isnan(list(found.values())).any() == (len(labels.names) < 3)
+    for draw, counts in enumerate(weights):
+        defined = {name: values[draw] for name, values in found.items() if not np.isnan(values[draw])}
+        assert defined == pytest.approx(score(outputs.repeat(counts, axis=0), true.repeat(counts), labels))
+
+
 def test_calibration_error_weighs_each_bin_by_its_rows():
     # Three rows at 0.9 are right twice; one row at 0.55 is right.
     shares = [[0.9, 0.1], [0.1, 0.9], [0.9, 0.1], [0.45, 0.55]]
@@ -90,8 +102,8 @@ def test_baselines_give_the_mean_or_the_majority():
 
 
 def test_probabilities_survive_large_logits():
-    logits = np.array([[1000, 999, -1000], [0.1, 0.2, 0.3]])
-    assert probabilities(logits) == pytest.approx(softmax(logits, axis=1))
+    logits = np.array([[1000, 999, -1000], [0, 0, 0]])
+    assert probabilities(logits) == pytest.approx(np.array([[0.731059, 0.268941, 0], [1 / 3] * 3]), abs=1e-6)
 
 
 @pytest.mark.parametrize(
