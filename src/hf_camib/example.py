@@ -2,23 +2,33 @@
 
 import difflib
 import math
+import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypedDict, cast
 
+from PIL.Image import Image
+
 from hf_camib.runtime.errors import InputError
+from hf_camib.runtime.logging import logger
 
 STREAMS = ("acoustic", "visual")
 MODALITIES = ("text", *STREAMS)
 MEDIA = ("image", "audio", "video")
 SPLITS = ("train", "validation", "test")
 TASKS = ("sentiment", "humor", "sarcasm")
+MEDIA_SUFFIXES = {
+    "image": (".jpg", ".jpeg", ".png", ".gif", ".webp", ".bmp", ".tif", ".tiff", ".heic", ".avif"),
+    "audio": (".wav", ".mp3", ".flac", ".ogg", ".oga", ".opus", ".m4a", ".aac", ".aif", ".aiff", ".wma", ".amr"),
+    "video": (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".wmv", ".flv", ".3gp"),
+}
+_INPUTS = ("text", "words", *STREAMS, *MEDIA)
 
 
 class Example(TypedDict, total=False):
-    """One utterance or post. A value of `None`, or a stream with no rows, is the same as an absent key.
+    """One utterance or post. A value of `None` or NaN, or a stream with no rows, is the same as an absent key.
 
     A stream is aligned when it has one row for each word of the text, or for each word of the context and then the
     text. Words are `words` if given, else `text` split at white space.
@@ -31,8 +41,8 @@ class Example(TypedDict, total=False):
     acoustic: Any  # (rows, width) numbers.
     visual: Any  # (rows, width) numbers.
     feature_source: str  # What made the streams, since equal widths can hide different features.
-    image: Any  # A path, URL, bytes or PIL image.
-    audio: Any  # A path, URL or bytes.
+    image: Any  # A path, URL, bytes, PIL image or array.
+    audio: Any  # A path, URL, bytes, or an array with its rate.
     video: Any  # A path, URL or bytes.
     start: float  # Seconds into the recording.
     end: float
@@ -55,8 +65,8 @@ class Labels:
 
     def encode(self, label: Any) -> int | float:
         """A score within the range, or the index of a class given by its index or its name."""
-        if isinstance(label, str) and label in self.names:
-            return self.names.index(label)
+        if isinstance(label, str) and (index := self._find(label)) is not None:
+            return index
         number = math.nan if isinstance(label, str) or not hasattr(label, "__float__") else float(label)
         if self.range is not None:
             if not self.range[0] <= number <= self.range[1]:
@@ -68,12 +78,50 @@ class Labels:
             raise InputError(f"the label must be one of {', '.join(self.names)} or its index, not {label!r}.")
         return int(number)
 
+    def indices_of(self, names: Sequence[str]) -> list[int]:
+        """Our index for each of a data set's class names, which may be ordered or spelt differently."""
+        found = [self._find(name) for name in names]
+        if None not in found:
+            return cast(list[int], found)
+        if len(names) == len(self.names):
+            if _are_numbers(names) or _are_numbers(self.names):
+                return list(range(len(names)))
+            if len(names) == 2 and found != [None, None]:
+                return [0, 1] if found[0] == 0 or found[1] == 1 else [1, 0]
+            theirs, ours = ([_polarity(name) for name in side] for side in (names, self.names))
+            if sorted(theirs) == sorted(ours) and len(set(ours)) == len(ours):
+                return [ours.index(polarity) for polarity in theirs]
+        raise InputError(
+            f"The data set's classes ({', '.join(names)}) cannot be matched with the model's ({self}). Give it the "
+            "model's names: dataset.cast_column('label', ClassLabel(names=[...])), in the data set's own order."
+        )
+
+    def _find(self, name: str) -> int | None:
+        if name in self.names:
+            return self.names.index(name)
+        folded = [_fold(own) for own in self.names]
+        return folded.index(_fold(name)) if folded.count(_fold(name)) == 1 else None
+
     def decode(self, value: float) -> str | float:
         """A class index as its name, and a score as it is."""
         return float(value) if self.is_regression else self.names[int(value)]
 
     def __str__(self) -> str:
         return f"scores from {self.range[0]:g} to {self.range[1]:g}" if self.range else ", ".join(self.names)
+
+
+def _fold(name: str) -> str:
+    return re.sub(r"[\s_]+|(?<=\w)-", " ", name.casefold()).strip()
+
+
+def _are_numbers(names: Sequence[str]) -> bool:
+    return all(re.fullmatch(r"(label )?\d+", _fold(name)) for name in names)
+
+
+def _polarity(name: str) -> int:
+    if re.fullmatch(r"no|false|neg(ative)?|(not|non|no) .+", _fold(name)):
+        return -1
+    return 0 if re.fullmatch("neu(tral)?", _fold(name)) else 1
 
 
 SENTIMENT_SCORES = Labels(range=(-3.0, 3.0))
@@ -84,14 +132,20 @@ HUMOR_CLASSES = Labels(names=("not_humorous", "humorous"))
 def as_example(value: str | Mapping[str, Any]) -> Example:
     """Check a caller's string or mapping, and return it as an example that holds only what is present."""
     if isinstance(value, str):
+        if (kind := media_kind(value)) and os.path.isfile(value):  # noqa: PTH113 (`Path` fails on a long text.)
+            raise InputError(f"{value!r} is a file, but a string is read as text. Pass {{{kind!r}: {value!r}}}.")
         value = {"text": value}
+    elif isinstance(value, Image):
+        value = {"image": value}
+    elif isinstance(value, Mapping) and "sampling_rate" in value and not value.keys() & _INPUTS:
+        value = {"audio": value}
     if not isinstance(value, Mapping):
         raise InputError(f"Expected a string or a dict such as {{'text': ...}}, but got {type(value).__name__}.")
     for key in value:
         if key not in Example.__annotations__:
             close = difflib.get_close_matches(str(key).lower(), Example.__annotations__, n=1)
             hint = f" Did you mean {close[0]!r}?" if close else ""
-            raise InputError(f"Unknown key {key!r}.{hint} Expected keys: {', '.join(Example.__annotations__)}.")
+            raise InputError(f"Unknown key {key!r:.60}.{hint} Expected keys: {', '.join(Example.__annotations__)}.")
     example = {key: item for key, item in value.items() if has(value, key)}
     if isinstance(example.get("context"), str):
         example["context"] = [example["context"]]
@@ -109,14 +163,22 @@ def as_example(value: str | Mapping[str, Any]) -> Example:
     return cast(Example, example)
 
 
+def media_kind(name: str | os.PathLike[str]) -> str | None:
+    """Which of `MEDIA` a file's suffix stands for."""
+    ending = os.fspath(name)[-8:].lower()
+    return next((kind for kind, suffixes in MEDIA_SUFFIXES.items() if ending.endswith(suffixes)), None)
+
+
 def has_lone_surrogate(text: str) -> bool:
     """JSON can spell one half of a surrogate pair, which no file or tokenizer takes."""
     return not text.isascii() and re.search("[\ud800-\udfff]", text) is not None
 
 
 def has(example: Mapping[str, Any], key: str) -> bool:
-    """Whether the example holds a value for `key`. Tables mark an absent one with `None` or an empty list."""
+    """Whether the example holds a value for `key`. Tables mark an absent one with `None`, NaN or an empty list."""
     value = example.get(key)
+    if isinstance(value, float):
+        return not math.isnan(value)
     if value is None or isinstance(value, str | bytes):
         return value is not None
     shape = getattr(value, "shape", None)
@@ -143,17 +205,72 @@ def without_context(example: Example, aligned: Iterable[str]) -> Example:
     return kept
 
 
-def each_example(source: Iterable[str | Mapping[str, Any]]) -> Iterator[Example]:
-    """Checked examples from any iterable, a `datasets.Dataset` included, read only as they are asked for."""
-    if hasattr(source, "with_format") and hasattr(source, "num_rows"):
-        # As Python lists, features take several times the time and memory.
-        streams = [name for name in STREAMS if name in getattr(source, "column_names", ())]
-        source = source.with_format("numpy", columns=streams, output_all_columns=True) if streams else source
-    for position, value in enumerate(source):
+def is_single(source: Any) -> bool:
+    """Whether `source` is one input, such as a text, a dict or a data frame's row, and not a collection of them."""
+    if hasattr(source, "iloc") and source.ndim == 1:  # A row is indexed by column names, and a column named by one.
+        has_input = source.name not in _INPUTS and source.index.isin(_INPUTS).any()
+        return has_input or (source.index.inferred_type == "string" and not isinstance(source.name, str | None))
+    is_collection = isinstance(source, Iterable) or (hasattr(source, "__getitem__") and hasattr(source, "__len__"))
+    return isinstance(source, str | bytes | Mapping) or not is_collection
+
+
+def each_example(source: Any, labels: Labels | None = None) -> Iterator[Example]:
+    """Checked examples from one input, or from any iterable, `Dataset` or data frame, read as they are asked for.
+
+    With a model's `labels`, each label becomes that model's class index or score, by name if it is a `ClassLabel`.
+    """
+    names = getattr((source.features or {}).get("label"), "names", None) if _is_dataset(source) else None
+    indices = labels.indices_of(names) if labels and names and not labels.is_regression else None
+    for position, value in enumerate(_values(source)):
         try:
-            yield as_example(value)
+            example = as_example(value)
+            if names and example.get("label") == -1:  # How `datasets` marks a row with no label.
+                del example["label"]
+            if labels and "label" in example:
+                example["label"] = indices[int(example["label"])] if indices else labels.encode(example["label"])
         except InputError as error:
             raise InputError(f"Input {position}: {error}") from None
+        yield example
+
+
+def _is_dataset(source: Any) -> bool:
+    return not hasattr(source, "iloc") and hasattr(source, "with_format") and not isinstance(source, Mapping)
+
+
+def _values(source: Any) -> Iterable[Any]:
+    if hasattr(source, "iloc"):
+        source = source.astype(object).where(source.notna(), None)
+        if source.ndim == 2:
+            return _known_columns(dict(zip(source, row, strict=True)) for row in source.itertuples(index=False))
+        if is_single(source):
+            return _known_columns([source.to_dict()])
+    if _is_dataset(source):
+        for name, feature in (source.features or {}).items():
+            if name in ("audio", "video") and getattr(feature, "decode", False):  # Its decoder needs torchcodec.
+                source = source.cast_column(name, replace(feature, decode=False))
+        # As Python lists, features take several times the time and memory.
+        if hasattr(source, "num_rows") and (streams := [name for name in STREAMS if name in source.column_names]):
+            source = source.with_format("numpy", columns=streams, output_all_columns=True)
+        return _known_columns(source)
+    if is_single(source):
+        return [source]
+    return ("" if value is None or (isinstance(value, float) and math.isnan(value)) else value for value in source)
+
+
+def _known_columns(rows: Iterable[Mapping[str, Any]]) -> Iterator[dict[str, Any]]:
+    """A table's rows with only the columns that an example has. An empty cell of its text is an empty text."""
+    for position, row in enumerate(rows):
+        known = {key: value for key, value in row.items() if key in Example.__annotations__}
+        if not known.keys() & _INPUTS:
+            raise InputError(
+                f"None of the columns ({', '.join(map(str, row))}) is an input. Rename one to {', '.join(_INPUTS)}."
+            )
+        for name in row.keys() - known.keys() if position == 0 else ():
+            if close := next((key for key in ("context", *MEDIA) if key in str(name).lower() and key not in row), None):
+                logger.warning(f"The column {name!r} is not read. If it holds the {close}, rename it to {close!r}.")
+        if "text" in known and not any(has(known, key) for key in ("text", "words", "audio", "video")):
+            known["text"] = ""
+        yield known
 
 
 @contextmanager
