@@ -8,8 +8,8 @@ import argparse
 import numpy as np
 
 from hf_camib.tfcd import TFCD, CalibrationReport, StoredOutputs, TFCDConfig
+from hf_camib.tfcd.calibration import TITLES
 from hf_camib.tfcd.fitting import fit_corrections
-from hf_camib.tfcd.report import TITLES
 
 SIZES = (229, 69)  # The validation rows of MOSI and of a MUStARD fold.
 PAPER = TFCDConfig(method="fixed", alpha=0.6, beta=0.4)

@@ -12,7 +12,7 @@ from hf_camib.tfcd import TFCDConfig
         ({"method": "fixed", "alpha": 0.6}, "needs a number for beta"),
         ({"alpha": 0.6}, "only with method='fixed'"),
         ({"method": "fixed", "alpha": 0.6, "beta": 0.4, "word_bias": False}, "word_bias=True"),
-        ({"prior_sd": 0}, "positive"),
+        ({"prior_sd": 0}, "above 0"),
         ({"lexicon": "words.txt"}, "list of one or more words"),
         ({"lexicon": []}, "list of one or more words"),
         ({"lexicon": ["fed up"]}, "one word"),

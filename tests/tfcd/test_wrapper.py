@@ -137,7 +137,7 @@ def test_bad_rows_are_named(rows, message):
     [
         (lambda rows: [[0.3, 0.7]] * len(rows), "probabilities"),
         (lambda rows: [[0, -np.inf]] * len(rows), "not finite"),
-        (lambda rows: [[0, 2]], r"shape \(4, 2\)"),
+        (lambda rows: [[0, 2]], r"one row an example, but got \(1, 2\)"),
         (lambda rows: [1.5] * len(rows), r"Labels\(range"),
         (lambda rows: [{"label": "yes"}] * len(rows), "array of logits"),
         ("org/model", "loaded model"),

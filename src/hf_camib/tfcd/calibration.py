@@ -1,23 +1,160 @@
-"""What calibration learns, in the form that a checkpoint stores."""
+"""What calibration learns: the subtraction of section 4.2, the report on it, and the form that a checkpoint stores."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
-from typing import Any, Self
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from io import StringIO
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
-from hf_camib.runtime.errors import InputError
-from hf_camib.tfcd.correction import Correction
-from hf_camib.tfcd.masking import Masker
-from hf_camib.tfcd.report import CalibrationReport, with_tuples
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from hf_camib.example import Example, Labels
+from hf_camib.metrics import score
+from hf_camib.runtime.atomic import staging_for
+from hf_camib.runtime.errors import InputError, loading
+from hf_camib.tfcd.masking import Masker, Model, run_distinct
+
+CALIBRATION_FILE = "tfcd.json"
+TITLES = {
+    "none": "No debiasing",
+    "threshold": "Tuned threshold",
+    "grid": "Paper's grid",
+    "shrunk": "Shrunk fit",
+    "fixed": "Fixed weights",
+}
+SHOWN_METRICS = ("accuracy", "f1_macro", "ece", "acc2_non0", "mae", "corr")
+
+
+@dataclass(frozen=True)
+class StoredOutputs:
+    """A model's (rows, width) outputs on labelled rows. Those of a bias that is switched off are `None`."""
+
+    labels: Labels
+    targets: NDArray  # (rows,) class indices or scores.
+    outputs: NDArray
+    word_outputs: NDArray | None  # With main-content words masked.
+    blank_outputs: NDArray | None  # With every word masked.
+    masked: NDArray  # (rows,) whether the row had a word to mask.
+
+    def take(self, rows: ArrayLike) -> "StoredOutputs":
+        """The same for the rows with these indices."""
+        arrays: dict[str, Any] = {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+        return replace(self, **{name: array[rows] for name, array in arrays.items()})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Correction:
+    """Eq. 6: `(outputs - alpha * label_bias - beta * word_outputs + shift) / temperature`."""
+
+    label_bias: tuple[float, ...]  # The model's mean output when it sees nothing.
+    alpha: float = 0.0
+    beta: float = 0.0
+    temperature: float = 1.0
+    shift: tuple[float, ...] = ()  # Only the control has one: a tuned threshold, which uses no counterfactual.
+    midpoint: float | None = None  # Of the label scale, for scores.
+
+    @property
+    def needs_word_pass(self) -> bool:
+        return self.beta != 0
+
+    def debias(self, outputs: ArrayLike, word_outputs: ArrayLike | None = None) -> NDArray:
+        """Correct (rows, width) outputs, given those of the rows' counterfactuals if `needs_word_pass`."""
+        outputs = np.asarray(outputs, dtype=np.float64)
+        if outputs.shape[-1:] != (len(self.label_bias),):
+            raise InputError(
+                f"The calibration is for a model with {len(self.label_bias)} outputs a row, but these have shape "
+                f"{outputs.shape}. Calibrate this model again."
+            )
+        debiased = outputs - self.alpha * self._lean(self.label_bias)
+        if self.needs_word_pass:
+            if word_outputs is None or np.shape(word_outputs) != outputs.shape:
+                raise InputError("beta is not zero, so debiasing needs the output of each row's counterfactual too.")
+            debiased -= self.beta * self._lean(word_outputs)
+        if self.shift:
+            debiased += self.shift
+        return debiased / self.temperature
+
+    def _lean(self, outputs: ArrayLike) -> NDArray:
+        """How far outputs lie from no opinion, which is equal logits or the middle of the scale."""
+        outputs = np.asarray(outputs, dtype=np.float64)
+        return outputs - (outputs.mean(axis=-1, keepdims=True) if self.midpoint is None else self.midpoint)
+
+
+@dataclass(frozen=True)
+class CalibrationReport:
+    """Each fitted correction and its metrics, under the keys of `TITLES`. `method` names the one in use."""
+
+    method: str
+    corrections: dict[str, Correction]
+    metrics: dict[str, dict[str, float]]
+    labels: Labels
+    rows: int
+    masked_share: float  # Of rows with a word to mask. Near zero, the lexicon does not suit the text.
+
+    @classmethod
+    def measure(cls, method: str, corrections: dict[str, Correction], stored: StoredOutputs) -> Self:
+        metrics = {
+            name: score(correction.debias(stored.outputs, stored.word_outputs), stored.targets, stored.labels)
+            for name, correction in corrections.items()
+        }
+        return cls(method, corrections, metrics, stored.labels, len(stored.targets), float(stored.masked.mean()))
+
+    def on(self, held_out: StoredOutputs) -> Self:
+        """The same corrections scored on other rows, since the rows that they were fitted on flatter them."""
+        return self.measure(self.method, self.corrections, held_out)
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, saved: Mapping[str, Any]) -> Self:
+        corrections = {name: Correction(**_with_tuples(one)) for name, one in saved["corrections"].items()}
+        return cls(**{**saved, "corrections": corrections, "labels": Labels(**_with_tuples(saved["labels"]))})
+
+    def __str__(self) -> str:
+        from rich.console import Console
+        from rich.table import Column, Table
+
+        shown = [key for key in SHOWN_METRICS if all(key in metrics for metrics in self.metrics.values())]
+        columns = [Column(name, justify="right") for name in ("alpha", "beta", "temp.", *shown)]
+        table = Table("", *columns, box=None, pad_edge=False)
+        for name, title in TITLES.items():
+            if one := self.corrections.get(name):
+                table.add_row(
+                    f"{title} (used)" if name == self.method else title,
+                    *(f"{weight:.2f}" for weight in (one.alpha, one.beta, one.temperature)),
+                    *(f"{self.metrics[name][key]:.4f}" for key in shown),
+                )
+        text = StringIO()
+        Console(file=text, width=120, color_system=None, force_jupyter=False).print(table)
+        return f"TFCD on {self.rows:,} rows, {self.masked_share:.0%} with a word to mask\n{text.getvalue().rstrip()}"
+
+
+class Debiased(NamedTuple):
+    """(rows, width) outputs after and before debiasing, and the word pass if there was one."""
+
+    outputs: NDArray
+    raw_outputs: NDArray
+    counterfactuals: list[Example] | None
+    word_outputs: NDArray | None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Calibration(Masker, Correction):
-    """All that debiased inference needs: `counterfactual` makes the second input, and `debias` joins the outputs.
-
-    It holds no calibration row, only their means and metrics.
-    """
+    """All that debiased inference needs. It holds no calibration row, only their means and metrics."""
 
     report: CalibrationReport = field(repr=False)
+
+    def apply(self, model: Model, examples: Sequence[Example], explain: bool = False) -> Debiased:
+        """Debias with one call of `model`, whose inputs start with `examples`. `explain` forces the word pass."""
+        if not (explain or self.needs_word_pass):
+            (raw,) = run_distinct(model, examples)
+            return Debiased(self.debias(raw), raw, None, None)
+        counterfactuals = [self.counterfactual(example) for example in examples]
+        raw, word_outputs = run_distinct(model, examples, counterfactuals)
+        return Debiased(self.debias(raw, word_outputs), raw, counterfactuals, word_outputs)
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -25,6 +162,30 @@ class Calibration(Masker, Correction):
     @classmethod
     def from_dict(cls, saved: Mapping[str, Any]) -> Self:
         try:
-            return cls(**{**with_tuples(saved), "report": CalibrationReport.from_dict(saved["report"])})
+            return cls(**{**_with_tuples(saved), "report": CalibrationReport.from_dict(saved["report"])})
         except (AttributeError, KeyError, TypeError) as error:
             raise InputError(f"The stored TFCD calibration cannot be read ({error!r}). Calibrate again.") from error
+
+    def save_pretrained(self, folder: str | Path) -> None:
+        with staging_for(folder) as stage:
+            (stage / CALIBRATION_FILE).write_text(json.dumps(self.to_dict(), indent=2) + "\n", encoding="utf-8")
+
+    @classmethod
+    def from_pretrained(cls, source: str | Path, **hub_options: Any) -> Self | None:
+        """The calibration in a folder or a Hub repository, or `None` if it has none."""
+        from transformers.utils import cached_file
+
+        with loading(f"{CALIBRATION_FILE} of", source):
+            path = cached_file(
+                source,
+                CALIBRATION_FILE,
+                _raise_exceptions_for_missing_entries=False,
+                _raise_exceptions_for_connection_errors=False,  # Offline, the cache holds the file if there is one.
+                **hub_options,
+            )
+            return None if path is None else cls.from_dict(json.loads(Path(path).read_bytes()))
+
+
+def _with_tuples(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """JSON turns tuples into lists; this turns them back."""
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in saved.items()}

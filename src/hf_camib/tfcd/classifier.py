@@ -33,7 +33,7 @@ class TextClassifier:
         return Labels(names=tuple(names[index] for index in sorted(names))) if len(names) > 1 else None
 
     def __call__(self, examples: list[Example]) -> NDArray:
-        encodings = [self._encode(example) for example in examples]
+        encodings = [self.encode(example) for example in examples]
         lengths = [len(encoding["input_ids"]) for encoding in encodings]
         max_rows = MAX_ROWS if self._can_pad else 1
         modes = {module: module.training for module in self.model.modules()}
@@ -61,7 +61,7 @@ class TextClassifier:
             return min(stated, MAX_TOKENS)
         return stated if stated <= positions else positions - 2  # RoBERTa's family reserves two positions.
 
-    def _encode(self, example: Example) -> Any:
+    def encode(self, example: Example) -> Any:
         if unread := [key for key in (*STREAMS, *MEDIA) if key in example]:
             self._warn_once(f"This model reads only text, so {unread[0]!r} is ignored.")
         # A tokenizer with no special tokens makes nothing of an empty text, and no model can run on nothing.

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from hf_camib.runtime.errors import InputError
+from hf_camib.runtime.ranges import POSITIVE, check_ranges
 
 METHODS = ("shrunk", "grid", "fixed")
 MASKINGS = ("lexicon", "none", "all", "random")
@@ -41,8 +42,7 @@ class TFCDConfig:
         for name, value, choices in (("method", self.method, METHODS), ("masking", self.masking, MASKINGS)):
             if value not in choices:
                 raise InputError(f"TFCD's {name} must be one of {', '.join(choices)}, but is {value!r}.")
-        if not 0 < self.prior_sd < math.inf:
-            raise InputError(f"prior_sd must be a positive number, but is {self.prior_sd}.")
+        check_ranges(vars(self), {"prior_sd": POSITIVE})
         self._check_weight("alpha", "label_bias")
         self._check_weight("beta", "word_bias")
         if self.lexicon is not None:

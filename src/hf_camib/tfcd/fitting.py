@@ -7,8 +7,8 @@ from itertools import product
 import numpy as np
 from numpy.typing import NDArray
 
+from hf_camib.tfcd.calibration import Correction, StoredOutputs
 from hf_camib.tfcd.config import TFCDConfig
-from hf_camib.tfcd.correction import Correction, StoredOutputs
 
 GRID = tuple(step / 10 for step in range(11))
 NEGLIGIBLE_BETA = 0.05  # Half a step of the paper's grid: not worth a second pass over every input.

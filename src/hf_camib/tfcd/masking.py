@@ -1,19 +1,24 @@
 """Counterfactual inputs (section 4.1): the text with some words hidden, and nothing else."""
 
 import random
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
+from typing import Any
 
+import numpy as np
 import regex
+from numpy.typing import NDArray
 
-from hf_camib.example import Example, has
+from hf_camib.example import MEDIA, STREAMS, Example, has
+from hf_camib.processing.shortcut_words import WORD, fold
 from hf_camib.tfcd.config import TFCDConfig
 
 RANDOM_SHARE = 0.15
 TOKEN = regex.compile(r"\S+")
-# Unlike re's, this \w takes in combining marks, which many scripts need.
-WORD = regex.compile(r"[^\W_]+(?:['\u2019-][^\W_]+)*")
+
+Model = Callable[[list[Example]], Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,9 +51,9 @@ class Masker:
         return [self.mask_token if draws.random() < share else word for word in words]
 
     def _mask_listed(self, token: str) -> str:
-        if _folded(token) in self._listed:  # Emoticons are all punctuation, so they match only as a whole.
+        if fold(token) in self._listed:  # Emoticons are all punctuation, so they match only as a whole.
             return self.mask_token
-        return WORD.sub(lambda word: self.mask_token if _folded(word[0]) in self._listed else word[0], token)
+        return WORD.sub(lambda word: self.mask_token if fold(word[0]) in self._listed else word[0], token)
 
     @cached_property
     def _listed(self) -> frozenset[str]:
@@ -69,6 +74,26 @@ def text_of(example: Example) -> Example:
     return text if text.keys() & {"text", "words"} else {**text, "text": ""}
 
 
+def run_distinct(
+    model: Model, examples: Sequence[Example], *variants: Sequence[Example], outputs: NDArray | None = None
+) -> list[NDArray]:
+    """The outputs of the examples, unless they are given, and of each list of variants. No variant runs twice."""
+
+    def key(example: Example) -> str | int:
+        return repr(text_of(example)) if example.keys().isdisjoint((*STREAMS, *MEDIA)) else id(example)
+
+    positions = {key(example): position for position, example in enumerate(examples)}
+    inputs = list(examples)
+    for variant in chain(*variants):
+        if positions.setdefault(key(variant), len(inputs)) == len(inputs):
+            inputs.append(variant)
+    if outputs is None:
+        outputs = np.asarray(model(inputs))
+    elif len(inputs) > len(examples):
+        outputs = np.concatenate([outputs, model(inputs[len(examples) :])])
+    return [outputs[: len(examples)], *(outputs[[positions[key(one)] for one in group]] for group in variants)]
+
+
 def _vader_words() -> list[str]:
     from vaderSentiment.vaderSentiment import SentimentIntensityAnalyzer
 
@@ -80,9 +105,5 @@ def _packed(entries: Iterable[str]) -> str:
     for entry in entries:
         words = WORD.findall(entry)
         is_word = len(words) == 1 and len(words[0]) > 1  # ":D" is an emoticon, not the word "d".
-        listed.add(_folded(words[0] if is_word else entry.strip()))
+        listed.add(fold(words[0] if is_word else entry.strip()))
     return " ".join(sorted(listed))
-
-
-def _folded(word: str) -> str:
-    return word.casefold().replace("\u2019", "'")

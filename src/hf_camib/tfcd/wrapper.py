@@ -1,8 +1,7 @@
 """TFCD round a model that it does not know."""
 
-import json
-from collections.abc import Sized
-from dataclasses import asdict
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,19 +9,19 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm.auto import tqdm
 
-from hf_camib.example import Labels
-from hf_camib.runtime.errors import InputError
+from hf_camib.example import Example, Labels, as_example
+from hf_camib.runtime.batching import windows
+from hf_camib.runtime.errors import InputError, error_context
 from hf_camib.runtime.logging import is_main_process, logger
-from hf_camib.tfcd.calibration import Calibration
+from hf_camib.tfcd.calibration import CALIBRATION_FILE, Calibration, CalibrationReport, StoredOutputs
 from hf_camib.tfcd.classifier import TextClassifier
 from hf_camib.tfcd.config import TFCDConfig
-from hf_camib.tfcd.correction import StoredOutputs
 from hf_camib.tfcd.fitting import absent_classes, fit_corrections
-from hf_camib.tfcd.masking import Masker, masker_for, text_of
-from hf_camib.tfcd.passes import Examples, Passes, checked_outputs, example_windows, target_of, width_of
-from hf_camib.tfcd.report import CalibrationReport
+from hf_camib.tfcd.masking import Masker, masker_for, run_distinct, text_of
 
-CALIBRATION_FILE = "tfcd.json"
+Examples = Iterable[str | Mapping[str, Any]] | str | Mapping[str, Any]
+
+WINDOW = 1024
 PLAIN_MASK = "_"  # For a model with no mask token: a gap, with no sentiment of its own.
 
 
@@ -62,26 +61,16 @@ class TFCD:
         self.config = config or TFCDConfig()
         self.calibration = calibration
         if calibration and not config:
-            self._masker = Masker(
-                masking=calibration.masking,
-                mask_token=self.mask_token,
-                lexicon=calibration.lexicon,
-                seed=calibration.seed,
-            )
+            stored = {field.name: getattr(calibration, field.name) for field in fields(Masker)}
+            self._masker = Masker(**stored | {"mask_token": self.mask_token})
         else:
             self._masker = masker_for(self.config, self.mask_token)
 
     def __call__(self, examples: Examples) -> NDArray:
         """The debiased (rows, width) logits or scores of examples, in their order."""
         calibration = self._calibrated()
-        debiased = [np.empty((0, len(calibration.label_bias)))]
-        for window, _ in example_windows(examples):
-            passes = Passes(self._model, self.labels)
-            outputs, word_outputs = passes.factual(window), None
-            if calibration.needs_word_pass:
-                word_outputs = passes.counterfactual([calibration.counterfactual(example) for example in window])
-            debiased.append(calibration.debias(outputs, word_outputs))
-        return np.concatenate(debiased)
+        debiased = [calibration.apply(self._run, window).outputs for window, _ in _example_windows(examples)]
+        return np.concatenate([np.empty((0, len(calibration.label_bias))), *debiased])
 
     def calibrate(self, examples: Examples, *, outputs: Any = None) -> CalibrationReport:
         """Choose the weights on labelled examples that the model was not trained on, and set `calibration`.
@@ -97,64 +86,30 @@ class TFCD:
         )
         return report
 
+    def evaluate(self, examples: Examples, *, outputs: Any = None) -> tuple[CalibrationReport, NDArray]:
+        """The calibration's report on other labelled examples, and their debiased outputs."""
+        calibration = self._calibrated()
+        stored = self._collect(examples, outputs, label_bias=False)  # That bias is a constant, and is known by now.
+        return calibration.report.on(stored), calibration.debias(stored.outputs, stored.word_outputs)
+
     def collect(self, examples: Examples, *, outputs: Any = None) -> StoredOutputs:
         """Run the model on labelled examples and their counterfactuals, for fitting or for `CalibrationReport.on`."""
-        given = None if outputs is None else checked_outputs(outputs, len(outputs), self.labels)
-        passes, hide_all = Passes(self._model, self.labels), Masker(masking="all", mask_token=self.mask_token)
-        factual, word, blank = [], [], []
-        targets: list[float] = []
-        masked: list[bool] = []
-        total = len(examples) if isinstance(examples, Sized) else None
-        with tqdm(
-            desc="TFCD", total=total, unit="row", leave=False, disable=None if is_main_process() else True
-        ) as bar:
-            for window, window_labels in example_windows(examples):
-                start, end = len(targets), len(targets) + len(window)
-                if given is not None and len(given) < end:
-                    raise InputError(f"outputs has {len(given)} rows, but there are more examples than that.")
-                factual.append(passes.factual(window, None if given is None else given[start:end]))
-                labels = self.labels or _numbered_classes(factual[0].shape[1])
-                targets += [target_of(label, labels, row) for row, label in enumerate(window_labels, start + 1)]
-                counterfactuals = [self._masker.counterfactual(example) for example in window]
-                masked += [one != text_of(example) for one, example in zip(counterfactuals, window, strict=True)]
-                if self.config.word_bias:
-                    word.append(passes.counterfactual(counterfactuals))
-                if self.config.label_bias:
-                    blank.append(passes.counterfactual([hide_all.counterfactual(example) for example in window]))
-                bar.update(len(window))
-        if not targets:
-            raise InputError("TFCD needs labelled rows, but got none.")
-        if given is not None and len(given) > len(targets):
-            raise InputError(f"outputs has {len(given)} rows, but there are only {len(targets)} examples.")
-        return StoredOutputs(
-            labels=labels,
-            targets=np.array(targets),
-            outputs=_logits(np.concatenate(factual), labels),
-            word_outputs=np.concatenate(word) if word else None,
-            blank_outputs=np.concatenate(blank) if blank else None,
-            masked=np.array(masked),
-        )
+        return self._collect(examples, outputs, self.config.label_bias)
 
     def save_pretrained(self, folder: str | Path) -> None:
         """Write the calibration to `tfcd.json`, beside the model and tokenizer if they are Hugging Face's."""
-        saved = json.dumps(self._calibrated().to_dict(), indent=2)
-        Path(folder).mkdir(parents=True, exist_ok=True)
+        self._calibrated().save_pretrained(folder)
         if isinstance(self._model, TextClassifier):
             self._model.model.save_pretrained(folder)
             self._model.tokenizer.save_pretrained(folder)
-        Path(folder, CALIBRATION_FILE).write_text(saved + "\n", encoding="utf-8")
 
     @classmethod
     def from_pretrained(cls, source: str | Path, model: Any = None, tokenizer: Any = None, **hub_options: Any) -> Self:
         """Load from a folder or a Hub id. The saved model is loaded too, unless `model` is given, as a function is."""
         from transformers import AutoModelForSequenceClassification, AutoTokenizer
-        from transformers.utils import cached_file
 
-        try:
-            path = Path(str(cached_file(source, CALIBRATION_FILE, **hub_options)))
-            calibration = Calibration.from_dict(json.loads(path.read_bytes()))
-        except (OSError, json.JSONDecodeError) as error:
-            raise InputError(f"Cannot read {CALIBRATION_FILE} in {source}: {error}") from error
+        if (calibration := Calibration.from_pretrained(source, **hub_options)) is None:
+            raise InputError(f"{source} has no {CALIBRATION_FILE}. Calibrate the model, and save it.")
         if model is None:
             options = {"trust_remote_code": False, **hub_options}
             try:
@@ -169,6 +124,83 @@ class TFCD:
             raise InputError("TFCD is not calibrated yet. Call .calibrate(labelled_examples) first.")
         return self.calibration
 
+    def _run(self, examples: list[Example]) -> NDArray:
+        return _checked_outputs(self._model(examples), len(examples), self.labels)
+
+    def _collect(self, examples: Examples, outputs: Any, label_bias: bool) -> StoredOutputs:
+        given = None if outputs is None else _checked_outputs(outputs, len(outputs), self.labels)
+        hide_all = Masker(masking="all", mask_token=self.mask_token)
+        parts: list[list[NDArray]] = []
+        targets: list[float] = []
+        masked: list[bool] = []
+        total = len(examples) if isinstance(examples, Sized) else None
+        disable = None if is_main_process() else True
+        with tqdm(desc="TFCD", total=total, unit="row", leave=False, disable=disable) as bar:
+            for window, window_labels in _example_windows(examples):
+                start, end = len(targets), len(targets) + len(window)
+                if given is not None and len(given) < end:
+                    raise InputError(f"outputs has {len(given)} rows, but there are more examples than that.")
+                counterfactuals = [self._masker.counterfactual(example) for example in window]
+                masked += [one != text_of(example) for one, example in zip(counterfactuals, window, strict=True)]
+                word = counterfactuals if self.config.word_bias else []
+                blank = [hide_all.counterfactual(example) for example in window] if label_bias else []
+                known = None if given is None else given[start:end]
+                parts.append(run_distinct(self._run, window, word, blank, outputs=known))
+                labels = self.labels or _numbered_classes(parts[0][0].shape[1])
+                targets += [_target(label, labels, row) for row, label in enumerate(window_labels, start + 1)]
+                bar.update(len(window))
+        if not targets:
+            raise InputError("TFCD needs labelled rows, but got none.")
+        if given is not None and len(given) > len(targets):
+            raise InputError(f"outputs has {len(given)} rows, but there are only {len(targets)} examples.")
+        logits, word_outputs, blank_outputs = map(np.concatenate, zip(*parts, strict=True))
+        if not labels.is_regression and (logits >= 0).all() and np.allclose(logits.sum(axis=1), 1, atol=1e-5):
+            raise InputError("The model's outputs are probabilities, but TFCD works on logits. Return their logarithm.")
+        return StoredOutputs(
+            labels=labels,
+            targets=np.array(targets),
+            outputs=logits,
+            word_outputs=word_outputs if self.config.word_bias else None,
+            blank_outputs=blank_outputs if label_bias else None,
+            masked=np.array(masked),
+        )
+
+
+def _example_windows(examples: Examples) -> Iterator[tuple[list[Example], list[Any]]]:
+    """Checked examples a window at a time, and apart from them their labels, which the model must not see."""
+    rows = [examples] if isinstance(examples, str | Mapping) else examples
+    for window in windows(enumerate(rows, start=1), WINDOW):
+        checked = []
+        for number, row in window:
+            with error_context(f"Row {number}"):
+                checked.append(as_example(row))
+        yield checked, [example.pop("label", None) for example in checked]
+
+
+def _checked_outputs(outputs: Any, rows: int, labels: Labels | None) -> NDArray:
+    """A model's result as a finite (rows, width) array of the width that the labels need."""
+    if hasattr(outputs, "detach"):
+        outputs = outputs.detach().cpu().double().numpy()
+    try:
+        outputs = np.array(outputs, dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"The model must return an array of logits, one row an example: {error}") from error
+    if outputs.ndim == 1:
+        outputs = outputs[:, None]
+    width = (len(labels.names) or 1) if labels else outputs.shape[-1] if outputs.ndim else 1
+    if outputs.shape != (rows, width):
+        raise InputError(f"Expected outputs of shape {(rows, width)}, one row an example, but got {outputs.shape}.")
+    if not np.isfinite(outputs).all():
+        raise InputError("Some of the model's outputs are not finite. Clip probabilities before taking their log.")
+    return outputs
+
+
+def _target(label: Any, labels: Labels, number: int) -> float:
+    if label is None:
+        raise InputError(f"Row {number} has no 'label'. Calibration needs rows like {{'text': ..., 'label': ...}}.")
+    with error_context(f"Row {number}"):
+        return labels.encode(label)
+
 
 def _numbered_classes(width: int) -> Labels:
     if width == 1:
@@ -177,9 +209,3 @@ def _numbered_classes(width: int) -> Labels:
             "For one logit z of two classes, return [0, z]."
         )
     return Labels(names=tuple(map(str, range(width))))
-
-
-def _logits(outputs: NDArray, labels: Labels) -> NDArray:
-    if width_of(labels) > 1 and (outputs >= 0).all() and np.allclose(outputs.sum(axis=1), 1, atol=1e-5):
-        raise InputError("The model's outputs are probabilities, but TFCD works on logits. Return their logarithm.")
-    return outputs
