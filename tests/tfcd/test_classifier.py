@@ -65,6 +65,17 @@ def test_a_saved_folder_holds_the_model_and_its_calibration(tmp_path):
     loaded = TFCD.from_pretrained(tmp_path)
     assert loaded.labels == Labels(range=(1, 5))
     assert loaded(ROWS) == pytest.approx(tfcd(ROWS))
+    assert TFCD(str(tmp_path))(ROWS) == pytest.approx(tfcd(ROWS))
+
+
+def test_a_classifier_is_loaded_by_name_unless_it_has_no_trained_head(tmp_path):
+    model, tokenizer = tiny("bert")
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path)
+    assert TFCD(tmp_path).calibrate(ROWS) == TFCD(model, tokenizer).calibrate(ROWS)
+    model.bert.save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="not a trained sequence classifier"):
+        TFCD(tmp_path)
 
 
 def test_classifiers_that_cannot_be_wrapped_are_refused():

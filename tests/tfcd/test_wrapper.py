@@ -110,6 +110,21 @@ def test_a_calibration_survives_json_and_holds_no_rows(tmp_path):
         TFCD.from_pretrained(tmp_path, model=WordCounter())
 
 
+def test_shortcut_words_are_remembered_and_never_reach_the_debiased_answer(tmp_path):
+    tfcd = TFCD(WordCounter(), config=TFCDConfig(shortcut_words=["Weather"]))
+    report = tfcd.calibrate(generated_posts(60))
+    assert report.metrics["none"]["accuracy"] < 0.9
+    assert report.metrics["shrunk"]["accuracy"] == 1
+    tfcd.save_pretrained(tmp_path)
+    loaded = TFCD.from_pretrained(tmp_path, model=WordCounter())
+    assert np.array_equal(loaded("i hate weather"), tfcd("i hate"))
+    assert loaded.calibration.apply(WordCounter(), [{"text": "i hate weather"}]).raw_outputs.tolist() == [[0, 1.5]]
+    test = list(generated_posts(20, seed=1))
+    held_out, debiased = loaded.evaluate(test, outputs=WordCounter()(test))
+    assert np.array_equal(debiased, tfcd(test))
+    assert held_out == report.on(tfcd.collect(test))
+
+
 def test_a_function_that_returns_scores():
     tfcd = TFCD(lambda rows: [4 + ("love" in row["text"]) for row in rows], labels=Labels(range=(1, 5)))
     tfcd.calibrate([{"text": "love it", "label": 4}, {"text": "a box", "label": 3.0}] * 200)
@@ -140,7 +155,7 @@ def test_bad_rows_are_named(rows, message):
         (lambda rows: [[0, 2]], r"one row an example, but got \(1, 2\)"),
         (lambda rows: [1.5] * len(rows), r"Labels\(range"),
         (lambda rows: [{"label": "yes"}] * len(rows), "array of logits"),
-        ("org/model", "loaded model"),
+        (None, "its name or a function"),
     ],
 )
 def test_a_model_that_gives_no_logits_is_refused(model, message):

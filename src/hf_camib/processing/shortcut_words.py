@@ -9,7 +9,7 @@ import numpy as np
 import regex
 
 from hf_camib.example import STREAMS, Example, context_words_of, has, words_of
-from hf_camib.runtime.errors import InputError
+from hf_camib.runtime.errors import InputError, error_context
 
 # Unlike re's, this \w takes in combining marks, which many scripts need.
 WORD = regex.compile(r"[^\W_]+(?:['\u2019-][^\W_]+)*")
@@ -33,19 +33,21 @@ def terms_of(text: str) -> list[str]:
 def read_words(entries: Iterable[str]) -> list[str]:
     """The words of a flag, where an entry may name a file of them. A bare word is a word: `./name` is the file."""
     words = []
-    for entry in entries:
-        path = Path(entry)
-        if not (_FILE_NAME.search(entry) or (not WORD.fullmatch(entry) and path.is_file())):
-            words.append(entry)
-            continue
+    for entry in [entries] if isinstance(entries, str) else map(str, entries):
+        is_file = _FILE_NAME.search(entry) or (not WORD.fullmatch(entry) and Path(entry).is_file())
+        words += read_word_list(entry) if is_file else [entry]
+    return words
+
+
+def read_word_list(path: str) -> list[str]:
+    with error_context(f"The word list {path}"):
+        saved = Path(path).read_bytes()
         try:
-            saved = path.read_bytes()
-            listed = saved.decode("utf-16" if saved[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").split()
-        except (OSError, UnicodeError) as error:
-            raise InputError(f"Cannot read the word list {entry}, which must be UTF-8 text: {error}") from error
-        if not listed:
-            raise InputError(f"The word list {entry} is empty.")
-        words += listed
+            words = saved.decode("utf-16" if saved[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").split()
+        except UnicodeError as error:
+            raise InputError(f"save it as UTF-8 text ({error}).") from error
+        if not words:
+            raise InputError("it is empty.")
     return words
 
 

@@ -1,8 +1,8 @@
 """TFCD's settings as command-line flags."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
+from hf_camib.processing.shortcut_words import read_word_list, read_words
 from hf_camib.runtime.flags import flag
 from hf_camib.tfcd.config import MASKINGS, METHODS, TFCDConfig
 
@@ -16,9 +16,10 @@ class TFCDArguments:
     tfcd_word_bias: bool = flag("Subtract the word bias.", True)
     tfcd_masking: str = flag("Which words the word-bias pass hides.", "lexicon", choices=MASKINGS)
     tfcd_lexicon: str | None = flag("A file of main-content words, one a line. By default, VADER's.")
+    shortcut_words: list[str] | None = flag("Words, hashtags or emoji to remove from every input, or a file of them.")
 
     def config(self) -> TFCDConfig:
         settings = {name.removeprefix("tfcd_"): value for name, value in vars(self).items()}
         if self.tfcd_lexicon is not None:
-            settings["lexicon"] = Path(self.tfcd_lexicon).read_text(encoding="utf-8-sig").split()
-        return TFCDConfig(**settings)
+            settings["lexicon"] = read_word_list(self.tfcd_lexicon)
+        return TFCDConfig(**settings | {"shortcut_words": read_words(self.shortcut_words or ())})

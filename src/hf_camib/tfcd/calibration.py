@@ -37,6 +37,7 @@ class StoredOutputs:
     word_outputs: NDArray | None  # With main-content words masked.
     blank_outputs: NDArray | None  # With every word masked.
     masked: NDArray  # (rows,) whether the row had a word to mask.
+    raw_outputs: NDArray | None = None  # With shortcut words left in, if any are named. The others lack them.
 
     def take(self, rows: ArrayLike) -> "StoredOutputs":
         """The same for the rows with these indices."""
@@ -99,6 +100,8 @@ class CalibrationReport:
             name: score(correction.debias(stored.outputs, stored.word_outputs), stored.targets, stored.labels)
             for name, correction in corrections.items()
         }
+        if stored.raw_outputs is not None:
+            metrics["none"] = score(stored.raw_outputs, stored.targets, stored.labels)
         return cls(method, corrections, metrics, stored.labels, len(stored.targets), float(stored.masked.mean()))
 
     def on(self, held_out: StoredOutputs) -> Self:
@@ -149,12 +152,10 @@ class Calibration(Masker, Correction):
 
     def apply(self, model: Model, examples: Sequence[Example], explain: bool = False) -> Debiased:
         """Debias with one call of `model`, whose inputs start with `examples`. `explain` forces the word pass."""
-        if not (explain or self.needs_word_pass):
-            (raw,) = run_distinct(model, examples)
-            return Debiased(self.debias(raw), raw, None, None)
-        counterfactuals = [self.counterfactual(example) for example in examples]
-        raw, word_outputs = run_distinct(model, examples, counterfactuals)
-        return Debiased(self.debias(raw, word_outputs), raw, counterfactuals, word_outputs)
+        cleaned = [self.without_shortcuts(example) for example in examples]
+        counterfactuals = list(map(self.counterfactual, cleaned)) if explain or self.needs_word_pass else []
+        raw, outputs, word = run_distinct(model, examples, cleaned, counterfactuals)
+        return Debiased(self.debias(outputs, word), raw, counterfactuals or None, word if counterfactuals else None)
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

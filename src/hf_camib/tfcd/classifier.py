@@ -1,13 +1,14 @@
 """A Hugging Face sequence classifier and its tokenizer, as a function from examples to logits."""
 
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hf_camib.example import MEDIA, STREAMS, Example, Labels, words_of
 from hf_camib.runtime.batching import in_length_order
-from hf_camib.runtime.errors import InputError
+from hf_camib.runtime.errors import InputError, loading
 from hf_camib.runtime.logging import logger
 
 MAX_ROWS = 64
@@ -25,6 +26,22 @@ class TextClassifier:
             raise InputError("TFCD corrects one class or one score a row, but this model is multi-label.")
         self.model, self.tokenizer = model, tokenizer
         self._warned: set[str] = set()
+
+    @classmethod
+    def from_pretrained(cls, source: str | Path, tokenizer: Any = None, **hub_options: Any) -> Self:
+        from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+        options = {"trust_remote_code": False, **hub_options}
+        with loading("classifier", source):
+            model, info = AutoModelForSequenceClassification.from_pretrained(
+                source, output_loading_info=True, **options
+            )
+            if info["missing_keys"]:
+                raise InputError(
+                    f"{source} is not a trained sequence classifier: it has no {min(info['missing_keys'])}, so its "
+                    "answers would be random. Choose a fine-tuned model."
+                )
+            return cls(model, tokenizer or AutoTokenizer.from_pretrained(source, **options))
 
     @property
     def labels(self) -> Labels | None:

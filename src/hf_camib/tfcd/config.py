@@ -24,6 +24,7 @@ class TFCDConfig:
         word_bias: Whether to subtract the word bias (Table 4).
         masking: Which words the word-bias pass hides: those of the "lexicon", "none", "all" or "random" (Table 6).
         lexicon: The main-content words. `None` takes VADER's.
+        shortcut_words: Words, hashtags or emoji to remove from every input before the model sees it.
         prior_sd: The standard deviation of the prior on alpha and beta, for "shrunk".
         seed: Seeds "random" masking.
     """
@@ -35,6 +36,7 @@ class TFCDConfig:
     word_bias: bool = True
     masking: str = "lexicon"
     lexicon: Collection[str] | None = None
+    shortcut_words: Collection[str] = ()
     prior_sd: float = 0.2
     seed: int = 0
 
@@ -45,8 +47,13 @@ class TFCDConfig:
         check_ranges(vars(self), {"prior_sd": POSITIVE})
         self._check_weight("alpha", "label_bias")
         self._check_weight("beta", "word_bias")
+        object.__setattr__(self, "shortcut_words", _checked_words("shortcut_words", self.shortcut_words))
         if self.lexicon is not None:
-            object.__setattr__(self, "lexicon", self._checked_lexicon(self.lexicon))
+            if self.masking != "lexicon":
+                raise InputError(f"masking={self.masking!r} uses no lexicon. Leave one of the two out.")
+            object.__setattr__(self, "lexicon", _checked_words("lexicon", self.lexicon))
+            if not self.lexicon:
+                raise InputError("lexicon must be a list of one or more words, or None for VADER's.")
 
     def _check_weight(self, name: str, switch: str) -> None:
         weight = getattr(self, name)
@@ -56,13 +63,11 @@ class TFCDConfig:
         elif weight is not None:
             raise InputError(f"{name} is used only with method='fixed' and {switch}=True. Set those, or leave it out.")
 
-    def _checked_lexicon(self, lexicon: Collection[str]) -> tuple[str, ...]:
-        if self.masking != "lexicon":
-            raise InputError(f"masking={self.masking!r} uses no lexicon. Leave one of the two out.")
-        words = () if isinstance(lexicon, str) else tuple(lexicon)
-        if not words:
-            raise InputError("lexicon must be a list of one or more words, or None for VADER's.")
-        for word in words:
-            if not isinstance(word, str) or len(word.split()) != 1:
-                raise InputError(f"Each lexicon entry must be one word, but one is {word!r}.")
-        return words
+
+def _checked_words(name: str, words: Collection[str]) -> tuple[str, ...]:
+    if isinstance(words, str):
+        raise InputError(f"{name} must be a list of one or more words, but is the string {words!r}.")
+    for word in (words := tuple(words)):
+        if not isinstance(word, str) or len(word.split()) != 1:
+            raise InputError(f"Each entry of {name} must be one word, but one is {word!r}.")
+    return words

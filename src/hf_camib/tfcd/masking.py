@@ -12,7 +12,7 @@ import regex
 from numpy.typing import NDArray
 
 from hf_camib.example import MEDIA, STREAMS, Example, has
-from hf_camib.processing.shortcut_words import WORD, fold
+from hf_camib.processing.shortcut_words import WORD, fold, remove_words
 from hf_camib.tfcd.config import TFCDConfig
 
 RANDOM_SHARE = 0.15
@@ -27,6 +27,11 @@ class Masker:
     mask_token: str
     lexicon: str = field(default="", repr=False)  # Words joined by spaces: one line of a config file, not thousands.
     seed: int = 0
+    shortcut_words: tuple[str, ...] = ()
+    aligned: tuple[str, ...] = ()  # The streams that lose a row with each shortcut word.
+
+    def without_shortcuts(self, example: Example) -> Example:
+        return remove_words(example, self.shortcut_words, self.aligned)
 
     def counterfactual(self, example: Example) -> Example:
         """The example's text and context with their main-content words masked. Other modalities are absent: blank."""
@@ -60,9 +65,16 @@ class Masker:
         return frozenset(self.lexicon.split())
 
 
-def masker_for(config: TFCDConfig, mask_token: str) -> Masker:
+def masker_for(config: TFCDConfig, mask_token: str, aligned: Iterable[str] = ()) -> Masker:
     lexicon = _packed(config.lexicon or _vader_words()) if config.masking == "lexicon" else ""
-    return Masker(masking=config.masking, mask_token=mask_token, lexicon=lexicon, seed=config.seed)
+    return Masker(
+        masking=config.masking,
+        mask_token=mask_token,
+        lexicon=lexicon,
+        seed=config.seed,
+        shortcut_words=tuple(config.shortcut_words),
+        aligned=tuple(aligned),
+    )
 
 
 def text_of(example: Example) -> Example:

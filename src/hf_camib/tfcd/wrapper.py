@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm.auto import tqdm
 
-from hf_camib.example import Example, Labels, as_example
+from hf_camib.example import STREAMS, Example, Labels, as_example
 from hf_camib.runtime.batching import windows
 from hf_camib.runtime.errors import InputError, error_context
 from hf_camib.runtime.logging import is_main_process, logger
@@ -29,13 +29,14 @@ class TFCD:
     """Subtracts a trained model's label bias and word bias from its outputs, with no further training.
 
     Args:
-        model: A Hugging Face sequence classifier, or a function from a list of examples to (rows, width) logits or
-            scores. The function must take an absent modality as blank.
+        model: A Hugging Face sequence classifier or its id or folder, or a function from a list of examples to
+            (rows, width) logits or scores. The function must take an absent modality as blank.
         tokenizer: The classifier's tokenizer.
         labels: What the model predicts. Needed for scores, and for a function's classes to have names.
         mask_token: What stands in for a hidden word. By default the tokenizer's mask token, or else "_".
-        config: How `calibrate` works. Without one, a given calibration's masking is kept.
-        calibration: The result of an earlier `calibrate`.
+        config: How `calibrate` works. Without one, a given calibration's masking and shortcut words are kept.
+        calibration: The result of an earlier `calibrate`. By default, the one saved with a model given by name.
+        aligned: The streams that a function reads as one row a word, and so lose a row with each shortcut word.
     """
 
     def __init__(
@@ -47,14 +48,19 @@ class TFCD:
         mask_token: str | None = None,
         config: TFCDConfig | None = None,
         calibration: Calibration | None = None,
+        aligned: Iterable[str] = STREAMS,
     ) -> None:
+        if isinstance(model, str | Path):
+            calibration = calibration or Calibration.from_pretrained(model)
+            model = TextClassifier.from_pretrained(model, tokenizer)
         if not callable(model):
-            raise InputError(f"TFCD wraps a loaded model or a function, but got {type(model).__name__}.")
+            raise InputError(f"TFCD wraps a model, its name or a function, but got {type(model).__name__}.")
         if calibration:
             labels, mask_token = labels or calibration.report.labels, mask_token or calibration.mask_token
         if hasattr(model, "save_pretrained") and hasattr(model, "forward"):
             model = TextClassifier(model, tokenizer)
-            labels = labels or model.labels
+        if isinstance(model, TextClassifier):
+            labels, tokenizer = labels or model.labels, model.tokenizer
         self._model = model
         self.labels = labels
         self.mask_token: str = mask_token or getattr(tokenizer, "mask_token", None) or PLAIN_MASK
@@ -64,7 +70,7 @@ class TFCD:
             stored = {field.name: getattr(calibration, field.name) for field in fields(Masker)}
             self._masker = Masker(**stored | {"mask_token": self.mask_token})
         else:
-            self._masker = masker_for(self.config, self.mask_token)
+            self._masker = masker_for(self.config, self.mask_token, aligned)
 
     def __call__(self, examples: Examples) -> NDArray:
         """The debiased (rows, width) logits or scores of examples, in their order."""
@@ -80,6 +86,8 @@ class TFCD:
         stored = self.collect(examples, outputs=outputs)
         if absent := absent_classes(stored):
             logger.warning(f"No calibration row is labelled {absent[0]!r}, so the shrunk fit makes no correction.")
+        if stored.raw_outputs is not None and np.array_equal(stored.raw_outputs, stored.outputs):
+            logger.info("Removing the shortcut words changed no output on these rows.")
         report = CalibrationReport.measure(self.config.method, fit_corrections(stored, self.config), stored)
         self.calibration = Calibration(
             **asdict(report.corrections[report.method]), **asdict(self._masker), report=report
@@ -106,17 +114,13 @@ class TFCD:
     @classmethod
     def from_pretrained(cls, source: str | Path, model: Any = None, tokenizer: Any = None, **hub_options: Any) -> Self:
         """Load from a folder or a Hub id. The saved model is loaded too, unless `model` is given, as a function is."""
-        from transformers import AutoModelForSequenceClassification, AutoTokenizer
-
         if (calibration := Calibration.from_pretrained(source, **hub_options)) is None:
             raise InputError(f"{source} has no {CALIBRATION_FILE}. Calibrate the model, and save it.")
         if model is None:
-            options = {"trust_remote_code": False, **hub_options}
             try:
-                model = AutoModelForSequenceClassification.from_pretrained(source, **options)
-            except (OSError, ValueError) as error:
-                raise InputError(f"Cannot load a model from {source}; pass yours as model=. {error}") from error
-            tokenizer = tokenizer or AutoTokenizer.from_pretrained(source, **options)
+                model = TextClassifier.from_pretrained(source, tokenizer, **hub_options)
+            except InputError as error:
+                raise InputError(f"{error} If the calibration is a function's, pass that as model=.") from error
         return cls(model, tokenizer, calibration=calibration)
 
     def _calibrated(self) -> Calibration:
@@ -140,12 +144,13 @@ class TFCD:
                 start, end = len(targets), len(targets) + len(window)
                 if given is not None and len(given) < end:
                     raise InputError(f"outputs has {len(given)} rows, but there are more examples than that.")
-                counterfactuals = [self._masker.counterfactual(example) for example in window]
-                masked += [one != text_of(example) for one, example in zip(counterfactuals, window, strict=True)]
+                cleaned = [self._masker.without_shortcuts(example) for example in window]
+                counterfactuals = [self._masker.counterfactual(example) for example in cleaned]
+                masked += [one != text_of(example) for one, example in zip(counterfactuals, cleaned, strict=True)]
                 word = counterfactuals if self.config.word_bias else []
-                blank = [hide_all.counterfactual(example) for example in window] if label_bias else []
+                blank = [hide_all.counterfactual(example) for example in cleaned] if label_bias else []
                 known = None if given is None else given[start:end]
-                parts.append(run_distinct(self._run, window, word, blank, outputs=known))
+                parts.append(run_distinct(self._run, window, cleaned, word, blank, outputs=known))
                 labels = self.labels or _numbered_classes(parts[0][0].shape[1])
                 targets += [_target(label, labels, row) for row, label in enumerate(window_labels, start + 1)]
                 bar.update(len(window))
@@ -153,7 +158,7 @@ class TFCD:
             raise InputError("TFCD needs labelled rows, but got none.")
         if given is not None and len(given) > len(targets):
             raise InputError(f"outputs has {len(given)} rows, but there are only {len(targets)} examples.")
-        logits, word_outputs, blank_outputs = map(np.concatenate, zip(*parts, strict=True))
+        raw, logits, word_outputs, blank_outputs = map(np.concatenate, zip(*parts, strict=True))
         if not labels.is_regression and (logits >= 0).all() and np.allclose(logits.sum(axis=1), 1, atol=1e-5):
             raise InputError("The model's outputs are probabilities, but TFCD works on logits. Return their logarithm.")
         return StoredOutputs(
@@ -163,6 +168,7 @@ class TFCD:
             word_outputs=word_outputs if self.config.word_bias else None,
             blank_outputs=blank_outputs if label_bias else None,
             masked=np.array(masked),
+            raw_outputs=raw if self._masker.shortcut_words else None,
         )
 
 
