@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 
 from hf_camib.media import decoding
-from hf_camib.media.decoding import Recording
-from hf_camib.media.sources import Source
+from hf_camib.media.decoding import Segment
+from hf_camib.media.files import MediaFile
 from hf_camib.runtime.errors import InputError
 from tests.media.clips import grey_ramp, tone, write_clip, write_talk
 
 
 def probe(path, start=0.0, end=None):
-    return Recording.probe(Source(Path(path).name, Path(path)), start, end)
+    return Segment.probe(MediaFile(Path(path).name, Path(path)), start, end)
 
 
 def pitch_of(samples):
@@ -156,7 +156,7 @@ def test_a_file_cannot_make_the_decoder_open_others(tmp_path, server, monkeypatc
 
     for content in (path, path.read_bytes()):
         with pytest.raises(InputError, match="not an audio or video file"):
-            Recording.probe(Source("a", content), 0, None)
+            Segment.probe(MediaFile("a", content), 0, None)
     assert server.asked == []
 
     # The control: an unguarded decoder does follow this file.

@@ -10,7 +10,7 @@ import torch
 import transformers as hf
 from PIL import Image
 
-from hf_camib.media import MediaExtractor, MediaSettings, sources, streams_offered, times_known
+from hf_camib.media import MediaExtractor, MediaSettings, files, streams_offered, times_known
 from hf_camib.media.encoders import SpeechEncoder, VisionEncoder
 from hf_camib.media.transcription import Transcriber
 from hf_camib.runtime.errors import InputError
@@ -98,13 +98,13 @@ def test_every_way_to_give_a_file_agrees(extractor, talk, tmp_path, server):
 
 
 def test_downloads_are_limited(extractor, server, monkeypatch):
-    monkeypatch.setattr(sources, "MAX_DOWNLOAD_BYTES", 1000)
-    monkeypatch.setattr(sources, "STALL_SECONDS", 0.1)
+    monkeypatch.setattr(files, "MAX_DOWNLOAD_BYTES", 1000)
+    monkeypatch.setattr(files, "STALL_SECONDS", 0.1)
     for path, message in (("/stall", "could not be downloaded"), ("/big", "larger than the limit"), ("/no", "404")):
         server.files["/big"] = bytes(2000)
         with pytest.raises(InputError, match=f"{path}: .*{message}"):
             one(extractor, image=server.url + path)
-        monkeypatch.setattr(sources, "STALL_SECONDS", 10)
+        monkeypatch.setattr(files, "STALL_SECONDS", 10)
     with pytest.raises(InputError, match="only http and https"):
         one(extractor, video=server.url.replace("http", "ftp") + "/a.mp4")
 

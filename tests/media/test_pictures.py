@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms
 
+from hf_camib.media.files import MediaFile
 from hf_camib.media.pictures import read_picture
-from hf_camib.media.sources import Source
 from hf_camib.runtime.errors import InputError
 
 GREY = np.kron([[0, 60, 120], [180, 220, 255]], np.ones((16, 16))).astype(np.uint8)
@@ -19,7 +19,7 @@ def saved(image, format="PNG", **options):
 
 
 def seen(content):
-    return np.asarray(read_picture(Source("a picture", content)), dtype=int)
+    return np.asarray(read_picture(MediaFile("a picture", content)), dtype=int)
 
 
 @pytest.mark.parametrize(

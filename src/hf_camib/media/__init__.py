@@ -1,7 +1,16 @@
 """Pictures, audio and video to text and feature rows. Knows no model, processor or data set."""
 
-from hf_camib.media.clip import streams_offered, times_known
+from hf_camib.media.backbones import without_folders
+from hf_camib.media.clip import has_media, keys_read, streams_offered, times_known
 from hf_camib.media.extractor import MediaExtractor
 from hf_camib.media.settings import MediaSettings
 
-__all__ = ["MediaExtractor", "MediaSettings", "streams_offered", "times_known"]
+__all__ = [
+    "MediaExtractor",
+    "MediaSettings",
+    "has_media",
+    "keys_read",
+    "streams_offered",
+    "times_known",
+    "without_folders",
+]

@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from hf_camib.example import MEDIA, Example, has, words_of
-from hf_camib.media.decoding import Recording
+from hf_camib.media.decoding import Segment
+from hf_camib.media.files import MediaFile, find_file
 from hf_camib.media.pictures import read_picture, resize_square
 from hf_camib.media.settings import MediaSettings
-from hf_camib.media.sources import Source, find_source
 from hf_camib.media.timing import equal_parts
 from hf_camib.runtime.errors import InputError
 
@@ -57,10 +57,10 @@ class Clip:
             raise InputError(f"'end' ({self.end:g}) must come after 'start' ({self.start:g}).")
         self.word_times = _word_times(example, self.start, self.end) if settings.aligned else None
         self._keys = keys_read(example, settings)
-        self._sources: dict[str, Source] = {
-            key: find_source(key, example.get(key), fetch) for key in dict.fromkeys(self._keys.values())
+        self._files: dict[str, MediaFile] = {
+            key: find_file(key, example.get(key), fetch) for key in dict.fromkeys(self._keys.values())
         }
-        self._recordings: dict[str, Recording] = {}
+        self._segments: dict[str, Segment] = {}
 
     def gives(self, stream: str) -> bool:
         return stream in self._keys
@@ -72,13 +72,13 @@ class Clip:
     def identity(self, stream: str) -> tuple[object, ...]:
         """What decides the stream's content, whatever the file is called."""
         key = self._keys[stream]
-        return (self._sources[key].digest(), *(() if key == "image" else (self.start, self.end)))
+        return (self._files[key].digest(), *(() if key == "image" else (self.start, self.end)))
 
     def check(self) -> None:
         problems = []
-        for key, source in self._sources.items():
+        for key, file in self._files.items():
             try:
-                read_picture(source) if key == "image" else self._recording(key)
+                read_picture(file) if key == "image" else self._segment(key)
             except InputError as error:
                 problems.append(str(error))
         if problems:
@@ -86,27 +86,27 @@ class Clip:
 
     @property
     def seconds(self) -> float:
-        recordings = [self._recording(key) for key in self._sources if key != "image"]
-        return max((recording.end - recording.start for recording in recordings), default=0.0)
+        segments = [self._segment(key) for key in self._files if key != "image"]
+        return max((segment.end - segment.start for segment in segments), default=0.0)
 
     @cached_property
     def samples(self) -> NDArray[np.float32]:
-        return self._recording(self._keys["acoustic"]).samples()
+        return self._segment(self._keys["acoustic"]).samples()
 
     def frames(self, settings: MediaSettings, side: int) -> tuple[list[Image.Image], NDArray[np.float64]]:
         """Frames from the middles of equal parts of the clip, and those parts' (frames, 2) times."""
         if self.is_still:
-            return [resize_square(read_picture(self._sources["image"]), side)], np.empty((0, 2))
-        recording = self._recording("video")
-        seconds = recording.end - recording.start
+            return [resize_square(read_picture(self._files["image"]), side)], np.empty((0, 2))
+        segment = self._segment("video")
+        seconds = segment.end - segment.start
         count = min(max(int(seconds * settings.frames_per_second + 1e-3), 1), settings.max_frames)
         parts = equal_parts(0, seconds, count)
-        return recording.frames((self.start + parts.mean(axis=1)).tolist(), side), parts
+        return segment.frames((self.start + parts.mean(axis=1)).tolist(), side), parts
 
-    def _recording(self, key: str) -> Recording:
-        if key not in self._recordings:
-            self._recordings[key] = Recording.probe(self._sources[key], self.start, self.end)
-        return self._recordings[key]
+    def _segment(self, key: str) -> Segment:
+        if key not in self._segments:
+            self._segments[key] = Segment.probe(self._files[key], self.start, self.end)
+        return self._segments[key]
 
 
 def _seconds(example: Example, key: str) -> float | None:

@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from hf_camib.media.files import MediaFile
 from hf_camib.media.pictures import MAX_PIXELS, TOO_MANY_PIXELS, resize_square
 from hf_camib.media.settings import SAMPLE_RATE
 from hf_camib.media.sound import mid_and_side, to_mono
-from hf_camib.media.sources import Source
 from hf_camib.runtime.errors import InputError, error_context
 
 MAX_SECONDS = 120.0
@@ -29,15 +29,15 @@ CUT_OFF = "cut off: it holds less than its header promises. Copy or download it 
 
 
 @dataclass(frozen=True)
-class Recording:
+class Segment:
     """A checked span of a file, in seconds from the file's beginning."""
 
-    source: Source
+    source: MediaFile
     start: float
     end: float
 
     @classmethod
-    def probe(cls, source: Source, start: float, end: float | None) -> "Recording":
+    def probe(cls, source: MediaFile, start: float, end: float | None) -> "Segment":
         """Check the file and the limits from its headers and packets, without decoding the span."""
         with _open(source) as container:
             tracks = [track for track in (_sound_track(container), _picture_track(container)) if track is not None]
@@ -109,7 +109,7 @@ class Recording:
 
 
 @contextmanager
-def _open(source: Source) -> Iterator[Any]:
+def _open(source: MediaFile) -> Iterator[Any]:
     import av
 
     # FFmpeg gets an open file, never a name, and no protocol with which to open another.

@@ -16,12 +16,12 @@ from tqdm.auto import tqdm
 
 from hf_camib.data.alignment import average_over_words
 from hf_camib.example import MEDIA, Example, has, words_of
-from hf_camib.media.cache import Entry
+from hf_camib.media.backbones import Backbones
+from hf_camib.media.cache import cache_path, read_cached, write_cached
 from hf_camib.media.clip import Clip, has_media, keys_read
-from hf_camib.media.models import Models
+from hf_camib.media.files import download
 from hf_camib.media.settings import ENCODER_OF, SAMPLE_RATE, MediaSettings
 from hf_camib.media.sound import is_silent
-from hf_camib.media.sources import download
 from hf_camib.media.timing import equal_parts, time_words
 from hf_camib.runtime.errors import InputError, error_context, require_extra
 from hf_camib.runtime.logging import is_main_process
@@ -33,11 +33,11 @@ Times = NDArray[np.float64]
 
 
 @dataclass
-class _Waiting:
+class _PendingFrames:
     """A row's frames, until the batch's pass through the vision encoder."""
 
     row: dict[str, Any]
-    entry: Entry
+    cache_file: Path | None
     frames: list[Image.Image]
     frame_times: Times  # Empty for a still picture.
     word_times: Times | None
@@ -51,23 +51,23 @@ class MediaExtractor:
 
     def __init__(self, settings: MediaSettings, *, device: Any = "cpu", bundle: Path | None = None) -> None:
         self.settings, self.device = settings, device
-        self._models = Models(settings, device, None if bundle is None else Path(bundle))
+        self._backbones = Backbones(settings, device, None if bundle is None else Path(bundle))
 
     def pin(self) -> MediaSettings:
         """The settings with the exact revisions that this extractor uses. No weights are downloaded."""
-        return self._models.pinned_settings()
+        return self._backbones.pinned_settings()
 
     @cached_property
     def feature_source(self) -> str:
         """Names the encoders, and changes with anything that changes their features."""
         roles = [ENCODER_OF[stream] for stream in self.settings.streams]
-        digest = hashlib.sha256(json.dumps([self._models.identity(role) for role in roles]).encode()).hexdigest()
-        names = [Path(self._models.pinned(role)[0]).name for role in roles]
+        digest = hashlib.sha256(json.dumps([self._backbones.identity(role) for role in roles]).encode()).hexdigest()
+        names = [Path(self._backbones.pinned(role)[0]).name for role in roles]
         return f"media:{'+'.join(names) or 'transcript'}@{digest[:12]}"
 
     def save_bundle(self, folder: str | Path) -> None:
         """Write every model that may be needed, for use with no network and an empty cache."""
-        self._models.save_bundle(Path(folder))
+        self._backbones.save_bundle(Path(folder))
 
     def check(self, examples: Iterable[Example]) -> None:
         """Raise one error that lists every bad file that extraction would read. No model is loaded."""
@@ -90,43 +90,45 @@ class MediaExtractor:
         numbered, fetch = enumerate(examples), lru_cache(maxsize=2)(download)
         while True:
             rows: list[Any] = []
-            waiting: list[_Waiting] = []
+            pending: list[_PendingFrames] = []
             for index, example in itertools.islice(numbered, BATCH_SIZE):
                 if has_media(example):
                     self._require_decoder(example)
                     with error_context(_row_name(example, index)):
-                        example = self._read(example, fetch, cache, waiting)
+                        example = self._read(example, fetch, cache, pending)
                 rows.append(example)
             if not rows:
                 return
-            self._encode_frames(waiting)
+            self._encode_frames(pending)
             yield from rows
 
     def _require_decoder(self, example: Example) -> None:
         if set(keys_read(example, self.settings).values()) - {"image"}:
             require_extra("av", "media")
 
-    def _read(self, example: Example, fetch: Callable[[str], bytes], cache: bool, waiting: list[_Waiting]) -> Example:
-        """The finished row, but for the frames that it adds to `waiting`."""
+    def _read(
+        self, example: Example, fetch: Callable[[str], bytes], cache: bool, pending: list[_PendingFrames]
+    ) -> Example:
+        """The finished row, but for the frames that it adds to `pending`."""
         clip = Clip(example, self.settings, fetch)
         row = {key: value for key, value in example.items() if key not in FILE_KEYS}
         row["feature_source"] = self.feature_source
         times = self._add_words(row, clip, cache)
         for stream in filter(clip.gives, self.settings.streams):
             row.pop(stream, None)
-            entry = self._entry(ENCODER_OF[stream], clip, stream, times) if cache else Entry(None)
-            if (stored := entry.read()) is not None:
+            cache_file = self._cache_file(ENCODER_OF[stream], clip, stream, times) if cache else None
+            if (stored := read_cached(cache_file)) is not None:
                 _add_stream(row, stream, stored["rows"])
             elif stream == "acoustic":
-                _add_stream(row, stream, entry.write({"rows": self._speech_rows(clip, times)})["rows"])
+                _add_stream(row, stream, write_cached(cache_file, rows=self._speech_rows(clip, times))["rows"])
             else:
-                frames = clip.frames(self.settings, self._models["vision_backbone"].side)
-                waiting.append(_Waiting(row, entry, *frames, times))
+                frames = clip.frames(self.settings, self._backbones["vision_backbone"].side)
+                pending.append(_PendingFrames(row, cache_file, *frames, times))
         return cast(Example, row)
 
-    def _entry(self, role: str, clip: Clip, stream: str, word_times: Times | None = None) -> Entry:
+    def _cache_file(self, role: str, clip: Clip, stream: str, word_times: Times | None = None) -> Path:
         times = None if word_times is None else word_times.tolist()
-        return Entry(json.dumps([self._models.identity(role), clip.identity(stream), times]))
+        return cache_path(json.dumps([self._backbones.identity(role), clip.identity(stream), times]))
 
     def _add_words(self, row: dict[str, Any], clip: Clip, cache: bool) -> Times | None:
         """Transcribe if the row has no words. For aligned streams, return the (words, 2) times."""
@@ -144,26 +146,26 @@ class MediaExtractor:
     def _transcribe(self, clip: Clip, cache: bool) -> tuple[list[str], Times]:
         if not clip.gives("acoustic") or not self.settings.transcriber:
             return [], np.empty((0, 2))
-        entry = self._entry("transcriber", clip, "acoustic") if cache else Entry(None)
-        if (heard := entry.read()) is None:
-            words, times = ([], []) if is_silent(clip.samples) else self._models["transcriber"](clip.samples)
-            heard = entry.write({"words": np.array(words, dtype=str), "times": np.reshape(times, (-1, 2))})
+        cache_file = self._cache_file("transcriber", clip, "acoustic") if cache else None
+        if (heard := read_cached(cache_file)) is None:
+            words, times = ([], []) if is_silent(clip.samples) else self._backbones["transcriber"](clip.samples)
+            heard = write_cached(cache_file, words=np.array(words, dtype=str), times=np.reshape(times, (-1, 2)))
         return heard["words"].tolist(), heard["times"]
 
     def _speech_rows(self, clip: Clip, word_times: Times | None) -> NDArray[np.float32]:
         if is_silent(clip.samples):
             return NO_ROWS
-        states, times = self._models["speech_backbone"](clip.samples)
+        states, times = self._backbones["speech_backbone"](clip.samples)
         if word_times is not None:
             return average_over_words(states, times, word_times)
         seconds = len(clip.samples) / SAMPLE_RATE
         count = min(max(round(seconds * self.settings.speech_rows_per_second), 1), self.settings.max_speech_rows)
         return average_over_words(states, times, equal_parts(0, seconds, count))
 
-    def _encode_frames(self, waiting: list[_Waiting]) -> None:
-        frames = [frame for item in waiting for frame in item.frames]
-        encoded = iter(self._models["vision_backbone"](frames) if frames else ())
-        for item in waiting:
+    def _encode_frames(self, pending: list[_PendingFrames]) -> None:
+        frames = [frame for item in pending for frame in item.frames]
+        encoded = iter(self._backbones["vision_backbone"](frames) if frames else ())
+        for item in pending:
             regions = np.array(list(itertools.islice(encoded, len(item.frames))))  # (frames, regions, width)
             if not item.frames:
                 rows = NO_ROWS
@@ -173,7 +175,7 @@ class MediaExtractor:
                 rows = average_over_words(regions.mean(axis=1), item.frame_times, item.word_times)
             else:
                 rows = regions.mean(axis=1).repeat(len(item.word_times), axis=0)
-            _add_stream(item.row, "visual", item.entry.write({"rows": rows})["rows"])
+            _add_stream(item.row, "visual", write_cached(item.cache_file, rows=rows)["rows"])
 
 
 def _add_stream(row: dict[str, Any], stream: str, rows: NDArray[np.float32]) -> None:

@@ -6,7 +6,7 @@ from contextlib import suppress
 import numpy as np
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
-from hf_camib.media.sources import Source
+from hf_camib.media.files import MediaFile
 from hf_camib.runtime.errors import InputError, error_context
 
 MAX_PIXELS = 64_000_000
@@ -15,7 +15,7 @@ FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 TOO_MANY_PIXELS = f"past the limit of {MAX_PIXELS:,} pixels a picture or frame. Scale it down."
 
 
-def read_picture(source: Source) -> Image.Image:
+def read_picture(source: MediaFile) -> Image.Image:
     with error_context(source.name):
         try:
             if isinstance(source.content, Image.Image):

@@ -1,19 +1,22 @@
 """The pretrained models that settings name: pinned, loaded on first use, and bundled."""
 
-import dataclasses
+import hashlib
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hf_camib.media.revisions import FOLDER_PREFIX, resolve, verify_folder
+from hf_camib.media.files import file_digest
 from hf_camib.media.settings import OPTIONS_OF, MediaSettings
 from hf_camib.runtime.errors import InputError
 from hf_camib.runtime.logging import logger
 
 MANIFEST = "extractors.json"
+FOLDER_PREFIX = "sha256:"
+MODEL_SUFFIXES = (".json", ".txt", ".safetensors", ".bin")
 
 
-class Models:
+class Backbones:
     """A model's role is the setting that names it, such as "vision_backbone"."""
 
     def __init__(self, settings: MediaSettings, device: Any, bundle: Path | None) -> None:
@@ -27,7 +30,7 @@ class Models:
             name = getattr(self._settings, role)
             revision = self._settings.revisions.get(name)
             if self._bundle is None:
-                self._pins[role] = resolve(name, revision)
+                self._pins[role] = _resolve(name, revision)
             else:
                 self._pins[role] = name, _bundled_revision(self._bundle, role, revision)
         return self._pins[role]
@@ -44,7 +47,7 @@ class Models:
                 if role != "transcriber" or self._settings.aligned:
                     raise
                 logger.warning(f"The transcriber's revision is not recorded. {error}")
-        return dataclasses.replace(self._settings, **names, revisions=revisions)
+        return replace(self._settings, **names, revisions=revisions)
 
     def identity(self, role: str) -> list[object]:
         """All that decides the model's output, and nothing that depends on where its files lie."""
@@ -77,7 +80,7 @@ class Models:
         if self._bundle is not None:
             files = Pretrained(str(self._bundle / role), None, self._device)
         elif revision.startswith(FOLDER_PREFIX):
-            verify_folder(name, revision)
+            _verify_folder(name, revision)
             files = Pretrained(name, None, self._device)
         else:
             files = Pretrained(name, revision, self._device)
@@ -95,3 +98,47 @@ def _bundled_revision(bundle: Path, role: str, expected: str | None) -> str:
     if expected not in (None, revision):
         raise InputError(f"The bundle {bundle} holds another {role} than the one that made the features.")
     return str(revision)
+
+
+def _resolve(name: str, revision: str | None) -> tuple[str, str]:
+    """The model's name from any working directory, and its exact revision. An exact one needs no network."""
+    if revision is not None and revision.startswith(FOLDER_PREFIX):
+        return name, revision
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        if revision is not None:
+            raise InputError(f"The folder {folder} hides the Hub model of that name. Rename it or work elsewhere.")
+        return str(folder.resolve()), _folder_revision(folder)
+    if revision is not None and len(revision) == 40:
+        return name, revision
+
+    from huggingface_hub import resolve_revision
+    from huggingface_hub.errors import RevisionResolutionError
+
+    try:
+        return name, resolve_revision(name, revision=revision).resolved
+    except (OSError, ValueError, RevisionResolutionError) as error:
+        raise InputError(f"{name!r} is neither a folder nor a Hub model that can be reached: {error}") from error
+
+
+def _verify_folder(name: str, revision: str) -> None:
+    remedy = "Restore it, or use a checkpoint that bundles its extractors."
+    if not Path(name).is_dir():
+        raise InputError(f"The extractor's folder {name} is missing. {remedy}")
+    if _folder_revision(Path(name)) != revision:
+        raise InputError(f"The extractor in {name} has changed since its features were made. {remedy}")
+
+
+def _folder_revision(folder: Path) -> str:
+    files = sorted(path for path in folder.iterdir() if path.suffix in MODEL_SUFFIXES and path.is_file())
+    listing = "".join(f"{path.name} {file_digest(path)}\n" for path in files)
+    return FOLDER_PREFIX + hashlib.sha256(listing.encode()).hexdigest()
+
+
+def without_folders(settings: MediaSettings) -> MediaSettings:
+    """The settings with each local folder's path cut to its name, as a checkpoint that bundles them records them."""
+    names = {name: Path(name).name if Path(name).is_absolute() else name for name in settings.revisions}
+    roles: dict[str, Any] = {
+        role: Path(name).name for role in OPTIONS_OF if Path(name := getattr(settings, role) or "").is_absolute()
+    }
+    return replace(settings, **roles, revisions={names[name]: found for name, found in settings.revisions.items()})
