@@ -1,12 +1,11 @@
 import os
-import shutil
 
 import numpy as np
 import pytest
 from datasets import Array2D, ClassLabel, Image
 
 from hf_camib.data import builder
-from hf_camib.data.builder import build_splits
+from hf_camib.data.builder import build_corpus
 from hf_camib.example import SARCASM_CLASSES, SENTIMENT_SCORES
 from hf_camib.runtime.errors import InputError
 
@@ -14,7 +13,7 @@ from hf_camib.runtime.errors import InputError
 @pytest.fixture
 def build(tmp_path):
     def run(rows, labels=SENTIMENT_SCORES):
-        return build_splits("rows", lambda tally: rows, labels=labels, files=[], options={"test": tmp_path})[0]
+        return build_corpus("rows", lambda tally: rows, labels=labels, files=[], options={"test": tmp_path}).splits
 
     return run
 
@@ -26,7 +25,8 @@ def load_lines(path, reads, **options):
         for line in path.read_text().split():
             yield "train", {"text": line, "label": 0.1, "image": str(path.parent / "a.jpg")}
 
-    return build_splits("lines", read, labels=SENTIMENT_SCORES, files=[path], options=options)
+    corpus = build_corpus("lines", read, labels=SENTIMENT_SCORES, files=[path], options=options)
+    return corpus.splits, corpus.fingerprint
 
 
 def test_columns_that_appear_late_are_filled_in_for_earlier_rows(build):
@@ -93,13 +93,11 @@ def test_a_change_that_keeps_size_and_time_is_seen(tmp_path):
     assert after != before
 
 
-def test_a_changed_reader_reads_again(tmp_path, monkeypatch):
-    package = shutil.copytree(builder.PACKAGE, tmp_path / "package", ignore=shutil.ignore_patterns("__pycache__"))
-    monkeypatch.setattr(builder, "PACKAGE", package)
+def test_a_new_cache_version_reads_again(tmp_path, monkeypatch):
     path, reads = tmp_path / "rows.txt", []
     path.write_text("one")
     load_lines(path, reads)
-    (package / "data" / "columns.py").write_text("changed = True")
+    monkeypatch.setattr(builder, "CACHE_VERSION", builder.CACHE_VERSION + 1)
     load_lines(path, reads)
     assert len(reads) == 2
 

@@ -11,7 +11,7 @@ import pytest
 from huggingface_hub import DatasetCard
 
 from hf_camib.data.benchmarks import load_benchmark_corpus
-from hf_camib.data.builder import build_splits
+from hf_camib.data.builder import build_corpus
 from hf_camib.data.corpus import Corpus
 from hf_camib.data.parquet import MANIFEST, is_converted, read_corpus, write_corpus
 from hf_camib.example import SARCASM_CLASSES
@@ -68,12 +68,10 @@ def test_media_travel_with_the_folder_and_no_local_path_does(tmp_path):
         {"text": "b", "label": 0, "video": source / "b" / "clip.mp4", "visual": [[1.0, 2.0]]},
         {"text": "c", "label": 0},
     ]
-    splits, fingerprint = build_splits(
+    built = build_corpus(
         "posts", lambda _: [("train", row) for row in examples], labels=SARCASM_CLASSES, files=[], options={"": source}
     )
-    corpus = Corpus(
-        "posts", datasets.DatasetDict(train=splits["train"].select([2, 0, 1])), SARCASM_CLASSES, fingerprint
-    )
+    corpus = Corpus("posts", datasets.DatasetDict(train=built.splits["train"].select([2, 0, 1])), SARCASM_CLASSES, "")
     write_corpus(corpus, tmp_path / "first")
     shutil.rmtree(source)
     folder = (tmp_path / "first").rename(tmp_path / "moved")

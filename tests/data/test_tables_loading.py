@@ -229,3 +229,29 @@ def test_a_placeholder_picture_that_ties_the_split_is_named(tmp_path, said):
     lines = [f"text {row},{row % 2},{row if row >= 30 else 'none'}.jpg" for row in range(40)]
     load(write(tmp_path / "rows.csv", "\n".join(["text,label,image", *lines])))
     assert "30 of 40 rows show the same file as rows.csv, row 2" in said.text
+
+
+def test_pictures_need_no_text(tmp_path):
+    corpus = load(write(tmp_path / "a.csv", numbered(range(20), "image,label")))
+    assert (corpus.splits["train"].column_names, sizes(corpus)) == (["id", "image", "label"], [16, 2, 2])
+
+
+def test_a_split_that_large_groups_take_far_from_its_shares_says_so(tmp_path, said):
+    load(write(tmp_path / "a.csv", numbered(range(90))))
+    assert "far from" not in said.text
+    load(
+        write(
+            tmp_path / "a.csv", "text,label,group\n" + "".join(f"t {row},{row % 2},{row // 30}\n" for row in range(90))
+        )
+    )
+    assert "The split is 33/33/33, far from 80/10/10" in said.text
+
+
+def test_a_drawn_split_keeps_the_rows_that_a_checkpoint_has_seen_where_they_were(tmp_path):
+    first = load(write(tmp_path / "a.csv", numbered(range(50))))
+    seen = {text: split for split, rows in first.splits.items() for text in rows["text"]}
+    grown = write(tmp_path / "a.csv", numbered(range(60)))
+    load(grown)
+    second = load_table_corpus(grown, TableOptions(), pin=lambda example: seen.get(example["text"]))
+    assert {text: split for split, rows in second.splits.items() for text in rows["text"]}.items() >= seen.items()
+    assert (sizes(second), tuple(second.drawn)) == ([48, 6, 6], ("train", "validation", "test"))

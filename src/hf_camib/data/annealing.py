@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from datasets import Dataset, DatasetDict, concatenate_datasets
+from datasets import DatasetDict, concatenate_datasets
 from scipy import sparse
 from tqdm.auto import tqdm
 
 from hf_camib.data.corpus import Corpus
-from hf_camib.data.splitting import assign_splits, files_of, find_blocks, stratify
-from hf_camib.example import SPLITS, STREAMS, words_of
+from hf_camib.data.splitting import assign_splits, find_blocks, links_of, stratify
+from hf_camib.example import SPLITS, each_example, words_of
 from hf_camib.runtime.errors import InputError
 
 VOCABULARY_SIZE = 2000
@@ -58,11 +58,12 @@ def shift_corpus(
     Validation is a random part of what test leaves. By default, `steps` grows with the number of groups.
     """
     pool = concatenate_datasets(list(corpus.splits.values()))
-    labels, groups, texts, files = _outline(pool)
-    groups = groups if keep_groups else [None] * len(pool)
+    outlines = ((one["label"], " ".join(words_of(one)), links_of(one)) for one in each_example(pool))
+    labels, texts, links = zip(*outlines, strict=True)
+    links = links if keep_groups else tuple(row._replace(group="") for row in links)
     train_fraction = 1 - test_fraction - validation_fraction
     fractions = dict(zip(SPLITS, (train_fraction, validation_fraction, test_fraction), strict=True))
-    names = assign_splits(labels, fractions=fractions, groups=groups, texts=texts, files=files, seed=seed)
+    names = assign_splits(labels, links, fractions=fractions, seed=seed)
     drawn = np.array(names, dtype=object)
 
     values = np.array(labels)
@@ -70,7 +71,7 @@ def shift_corpus(
     # Halving class shares makes the gap a total variation distance.
     centred = (targets - targets.mean(0)) / ((values.std() or 1) if corpus.labels.is_regression else 2)
     statistics = _WordStatistics(texts, centred)
-    blocks = find_blocks(len(pool), groups, texts, files)
+    blocks = find_blocks(links)
     balance = _Balance(labels, centred if corpus.labels.is_regression else None, drawn == "test", test_fraction)
     if steps is None:
         steps = min(MAX_STEPS, 600 * len(blocks), 60_000 + 15 * len(blocks))
@@ -79,10 +80,8 @@ def shift_corpus(
     parts = np.full(len(pool), "test", dtype=object)
     parts[rest] = assign_splits(
         values[rest].tolist(),
+        [links[row] for row in rest],
         fractions={part: fractions[part] / (1 - test_fraction) for part in ("train", "validation")},
-        groups=[groups[row] for row in rest],
-        texts=[texts[row] for row in rest],
-        files=[files[row] for row in rest],
         seed=seed,
     )
     report = ShiftReport(
@@ -99,15 +98,6 @@ def shift_corpus(
     return replace(
         corpus, name=f"{corpus.name}_shifted", splits=splits, fingerprint=fingerprint, made_split=True, selection={}
     ), report
-
-
-def _outline(pool: Dataset) -> tuple[list[float], list[str | None], list[str], list[str]]:
-    columns = [name for name in pool.column_names if name not in STREAMS]
-    batches = pool.select_columns(columns).with_format("arrow").iter(256)
-    rows = (row for batch in batches for row in batch.to_pylist())
-    outlines = [(row["label"], row.get("group"), " ".join(words_of(row)), files_of(row)) for row in rows]
-    labels, groups, texts, files = map(list, zip(*outlines, strict=True))
-    return labels, groups, texts, files
 
 
 class _WordStatistics:

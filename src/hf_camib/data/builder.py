@@ -6,8 +6,7 @@ import json
 import platform
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,50 +17,22 @@ from datasets import ArrowBasedBuilder, DatasetDict, DatasetInfo, DownloadManage
 from datasets.builder import Key
 
 from hf_camib.data.columns import Columns, add_to_digest
-from hf_camib.example import MEDIA, SPLITS, STREAMS, Example, Labels
+from hf_camib.data.corpus import Corpus, Reader, Tally
+from hf_camib.example import MEDIA, SPLITS, STREAMS, Labels
 from hf_camib.runtime.errors import InputError
 from hf_camib.runtime.logging import logger
 
 BATCH_ROWS = 1000
 BATCH_BYTES = 4 * 2**20
-PACKAGE = Path(__file__).parents[1]
+CACHE_VERSION = 2  # Raise it whenever a reader gives other rows for the same files.
 
 
-@dataclass
-class Tally:
-    """What a reader did to the rows. It is kept with the cache, and every load repeats it."""
+def build_corpus(
+    name: str, read: Reader, *, labels: Labels, files: Sequence[Path], options: Mapping[str, Any], **fields: Any
+) -> Corpus:
+    """The corpus of what `read` yields, with its other `fields` as given.
 
-    repairs: Counter[str] = field(default_factory=Counter)
-    drops: Counter[str] = field(default_factory=Counter)
-    notes: list[str] = field(default_factory=list)
-
-    def repaired(self, reason: str, rows: int = 1) -> None:
-        self.repairs[reason] += rows
-
-    def dropped(self, reason: str, rows: int = 1) -> None:
-        self.drops[reason] += rows
-
-    def note(self, sentence: str) -> None:
-        self.notes.append(sentence)
-
-    def lines(self) -> list[str]:
-        return self.notes + [
-            f"{verb} {rows} {'row' if rows == 1 else 'rows'}: {reason}"
-            for verb, counts in (("Repaired", self.repairs), ("Dropped", self.drops))
-            for reason, rows in counts.items()
-            if rows
-        ]
-
-
-Reader = Callable[[Tally], Iterable[tuple[str, Example]]]
-
-
-def build_splits(
-    name: str, read: Reader, *, labels: Labels, files: Sequence[Path], options: Mapping[str, Any]
-) -> tuple[DatasetDict, str]:
-    """Return the splits that `read` yields as (split, example), and a fingerprint of their rows.
-
-    `read` runs only when the cache has nothing for these `files` (content and place), `options`, `labels` and readers.
+    `read` runs only when the cache has nothing for these `files` (content and place), `options` and `labels`.
     Put in `options` whatever else changes the rows, such as which media files exist; it may hold paths.
     """
     builder = ExampleBuilder(name, read, labels, cache_key=_cache_key(files, {**options, "labels": labels}))
@@ -71,7 +42,8 @@ def build_splits(
     splits = builder.as_dataset()
     record = json.loads((Path(builder.cache_dir) / ExampleBuilder.RECORD).read_text())
     logger.info("\n  ".join([f"{name}: {describe(splits)}", *record["tally"]]))
-    return splits, record["fingerprint"]
+    metadata = Path(builder.cache_dir) / ExampleBuilder.METADATA
+    return Corpus(name, splits, labels, record["fingerprint"], metadata_file=metadata, **fields)
 
 
 def describe(splits: DatasetDict) -> str:
@@ -84,9 +56,8 @@ def describe(splits: DatasetDict) -> str:
 
 
 def _cache_key(files: Sequence[Path], options: Mapping[str, Any]) -> str:
-    key = xxhash.xxh3_128(json.dumps(options, sort_keys=True, default=str).encode())
-    readers = [*sorted(PACKAGE.glob("data/**/*.py")), PACKAGE / "alignment.py", PACKAGE / "example.py"]
-    for path in [*files, *readers]:
+    key = xxhash.xxh3_128(json.dumps([CACHE_VERSION, options], sort_keys=True, default=str).encode())
+    for path in files:
         key.update(bytes(path.absolute()))  # Rows may point to media beside the file.
         with path.open("rb") as file:
             key.update(hashlib.file_digest(file, xxhash.xxh3_128).digest())  # type: ignore[arg-type]
@@ -96,7 +67,7 @@ def _cache_key(files: Sequence[Path], options: Mapping[str, Any]) -> str:
 class ExampleBuilder(ArrowBasedBuilder):
     """Reads the source once, spooling small tables to disk until the splits and columns are known."""
 
-    RECORD = "record.json"
+    RECORD, METADATA = "record.json", "metadata.jsonl"
 
     def __init__(self, name: str, read: Reader, labels: Labels, cache_key: str) -> None:
         self._title, self._read, self._labels, self._columns = name, read, labels, Columns(labels)
@@ -127,16 +98,18 @@ class ExampleBuilder(ArrowBasedBuilder):
 
     def _rows(self, tally: Tally) -> Iterator[tuple[str, dict[str, Any]]]:
         ids: set[str] = set()
-        for number, (split, example) in enumerate(self._read(tally)):
-            row = self._columns.admit({**example, "id": str(example.get("id", number))})
-            if row["id"] in ids:
-                raise InputError(f"{self._title}: more than one row has the id {row['id']!r}. Give each its own.")
-            ids.add(row["id"])
-            for key in STREAMS:
-                if key in row and not (finite := np.isfinite(row[key])).all():
-                    row[key] = np.where(finite, row[key], np.nan)
-                    tally.repaired(f"non-finite {key} values, which become NaN and then the training mean")
-            yield split, row
+        with Path(self._output_dir, self.METADATA).open("w") as metadata:
+            for number, (split, example) in enumerate(self._read(tally)):
+                row = self._columns.admit({**example, "id": str(example.get("id", number))})
+                if row["id"] in ids:
+                    raise InputError(f"{self._title}: more than one row has the id {row['id']!r}. Give each its own.")
+                ids.add(row["id"])
+                print(json.dumps([row["id"], example.get("metadata", {})]), file=metadata)
+                for key in STREAMS:
+                    if key in row and not (finite := np.isfinite(row[key])).all():
+                        row[key] = np.where(finite, row[key], np.nan)
+                        tally.repaired(f"non-finite {key} values, which become NaN and then the training mean")
+                yield split, row
 
     def _generate_tables(self, spools: Sequence[Path]) -> Iterator[tuple[Key, pa.Table]]:
         for number, path in enumerate(spools):

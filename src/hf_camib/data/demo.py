@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from hf_camib.data.builder import Tally, build_splits
-from hf_camib.data.corpus import Corpus
+from hf_camib.data.builder import build_corpus
+from hf_camib.data.corpus import Corpus, Tally
 from hf_camib.example import SARCASM_CLASSES, Example
 
 ROWS = {"train": 1600, "validation": 300, "test": 500}
@@ -28,9 +28,8 @@ _CARRIERS = (("acoustic",), ("visual",), ("acoustic", "visual"))
 
 
 def load_demo() -> Corpus:
-    splits, fingerprint = build_splits("demo", _generate, labels=SARCASM_CLASSES, files=[], options={})
     credit = "Generated from templates and random numbers by hf-camib (Apache-2.0). It holds no real speech."
-    return Corpus("demo", splits, SARCASM_CLASSES, fingerprint, task="sarcasm", credit=credit)
+    return build_corpus("demo", _generate, labels=SARCASM_CLASSES, files=[], options={}, task="sarcasm", credit=credit)
 
 
 def _generate(tally: Tally) -> Iterator[tuple[str, Example]]:

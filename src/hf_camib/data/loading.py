@@ -1,34 +1,86 @@
 """Whatever `--dataset` names, as a corpus or as a stream of rows."""
 
+import re
 from collections.abc import Iterator
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
+from typing import Any
+
+import xxhash
 
 from hf_camib.data import parquet
 from hf_camib.data.annealing import ShiftReport, shift_corpus
 from hf_camib.data.arguments import DataArguments
 from hf_camib.data.benchmarks import BENCHMARKS, load_benchmark_corpus
-from hf_camib.data.corpus import Corpus
+from hf_camib.data.context import preceding_turns
+from hf_camib.data.corpus import Corpus, Pin
 from hf_camib.data.demo import load_demo
 from hf_camib.data.tables import Row, TableOptions, load_table_corpus
 from hf_camib.example import Labels, each_example
 from hf_camib.runtime.errors import InputError
 
+SEGMENT_ID = re.compile(r"(.+)\[(\d+)\](?:#\d+)?")
 _NAMED = ("demo", *BENCHMARKS)
 _BENCHMARK_FLAGS = ("data_dir", "fold", "subset")
-_TABLE_FLAGS = tuple(field.name for field in fields(TableOptions))
+_SHARED_FLAGS = ("context_turns", "domain_column")
+_TABLE_FLAGS = tuple(field.name for field in fields(TableOptions) if field.name not in _SHARED_FLAGS)
 
 
-def load_corpus(data: DataArguments, task: str | None = None, known_labels: Labels | None = None) -> Corpus:
+def load_corpus(
+    data: DataArguments, task: str | None = None, known_labels: Labels | None = None, pin: Pin | None = None
+) -> Corpus:
+    """`known_labels` are a checkpoint's, kept if the data's fit them. A split that is drawn here follows `pin`."""
     if names_a_table(data):
-        return load_table_corpus(data.dataset, data, task=task, known_labels=known_labels)
+        return load_table_corpus(data.dataset, data, task=task, known_labels=known_labels, pin=pin)
     if data.dataset in BENCHMARKS:
-        corpus = load_benchmark_corpus(data.dataset, data.data_dir, fold=data.fold, subset=data.subset)
+        corpus = load_benchmark_corpus(data.dataset, data.data_dir, fold=data.fold, subset=data.subset, pin=pin)
     else:
         corpus = load_demo() if data.dataset == "demo" else parquet.read_corpus(Path(data.dataset))
     if task and corpus.task not in (None, task):
         raise InputError(f"{corpus.name} is labelled for {corpus.task}, not {task}. Leave out --task.")
+    if data.context_turns:
+        corpus = _with_column(corpus, "context", _segment_contexts(corpus, data.context_turns))
+    if data.domain_column:
+        corpus = _with_column(corpus, "domain", _domains(corpus, data.domain_column))
     return corpus
+
+
+def _segment_contexts(corpus: Corpus, turns: int) -> dict[str, Any]:
+    """Contexts by id, for data whose ids number the segments of a video, as MOSI's and MOSEI's do."""
+    contexts: dict[str, Any] = {}
+    for rows in corpus.splits.values():
+        ids = rows["id"][:]
+        segments = [found for name in ids if (found := SEGMENT_ID.fullmatch(name))]
+        if len(segments) < len(ids) or "context" in rows.column_names:
+            reason = "has its own context" if "context" in rows.column_names else "does not number its segments"
+            raise InputError(f"--context_turns does not apply, since {corpus.name} {reason}. Leave it out.")
+        videos, order = [found[1] for found in segments], [int(found[2]) for found in segments]
+        contexts.update(zip(ids, preceding_turns(rows["text"][:], videos, order, turns), strict=True))
+    return contexts
+
+
+def _domains(corpus: Corpus, column: str) -> dict[str, Any]:
+    metadata = corpus.metadata()
+    for rows in corpus.splits.values():
+        for name in {"group", "domain"}.intersection(rows.column_names):
+            for id_, value in zip(rows["id"][:], rows[name][:], strict=True):
+                metadata[id_][name] = value
+    offered = sorted({name for fields in metadata.values() for name in fields})
+    if column not in offered:
+        raise InputError(f"{corpus.name} has no {column!r} for --domain_column. It has {', '.join(offered) or 'none'}.")
+    return {id_: fields.get(column) for id_, fields in metadata.items()}
+
+
+def _with_column(corpus: Corpus, name: str, by_id: dict[str, Any]) -> Corpus:
+    from datasets import DatasetDict, List, Value
+
+    kind = List(Value("string")) if name == "context" else Value("string")
+    splits = DatasetDict()
+    for split, rows in corpus.splits.items():
+        others = rows.remove_columns(name) if name in rows.column_names else rows
+        splits[split] = others.add_column(name, [by_id[id_] for id_ in rows["id"][:]], feature=kind)
+    fingerprint = xxhash.xxh3_64_hexdigest(repr([corpus.fingerprint, by_id]).encode())
+    return replace(corpus, splits=splits, fingerprint=fingerprint)
 
 
 def rows_of(corpus: Corpus, labels: Labels | None, split: str | None) -> Iterator[Row]:

@@ -15,14 +15,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from datasets import Dataset, Features, Image
 
-from hf_camib.data.builder import Tally, build_splits
+from hf_camib.data.builder import build_corpus
 from hf_camib.data.columns import MATRIX_TYPES
-from hf_camib.data.corpus import Corpus
+from hf_camib.data.corpus import Corpus, Tally
 from hf_camib.example import Labels
 from hf_camib.runtime.errors import InputError
 
 FORMAT_VERSION = 1
 MANIFEST = "hf_camib_corpus.json"
+FIELDS = ("name", "task", "credit", "made_split")
 RECORDINGS = ("audio", "video")
 BATCH_ROWS = 256
 
@@ -50,7 +51,7 @@ def write_corpus(corpus: Corpus, folder: str | Path, *, description: str = "") -
         copies: dict[str, str] = {}
         for split, rows in corpus.splits.items():
             _write_split(rows, staged, _split_file(staged, split), copies)
-        manifest = {key: getattr(corpus, key) for key in ("name", "task", "credit", "made_split", "selection")}
+        manifest = {key: getattr(corpus, key) for key in (*FIELDS, "selection")}
         manifest |= {"format_version": FORMAT_VERSION, "labels": asdict(corpus.labels), "splits": list(corpus.splits)}
         (staged / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
         (staged / "README.md").write_text(_card(corpus, description), encoding="utf-8")
@@ -67,14 +68,13 @@ def read_corpus(folder: str | Path) -> Corpus:
             )
         labels = Labels(**{key: tuple(value) for key, value in manifest["labels"].items() if value})
         paths = {split: _split_file(folder, split) for split in manifest["splits"]}
-        name, task, credit, made_split = (manifest[key] for key in ("name", "task", "credit", "made_split"))
+        fields = {key: manifest[key] for key in FIELDS}
     except (OSError, json.JSONDecodeError, AttributeError, KeyError, TypeError) as error:
         raise InputError(f"{folder / MANIFEST} is missing or damaged ({error}). Convert the data again.") from error
     if missing := [path for path in paths.values() if not path.is_file()]:
         raise InputError(f"{missing[0]} is missing. Copy the whole folder, or convert the data again.")
-    read = partial(_read_rows, folder, paths)
-    splits, fingerprint = build_splits(name, read, labels=labels, files=list(paths.values()), options={})
-    return Corpus(name, splits, labels, fingerprint, task, credit, made_split, manifest.get("selection", {}))
+    read, fields["selection"] = partial(_read_rows, folder, paths), manifest.get("selection", {})
+    return build_corpus(read=read, labels=labels, files=list(paths.values()), options={}, **fields)
 
 
 def _split_file(folder: Path, split: str) -> Path:

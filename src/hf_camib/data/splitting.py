@@ -1,76 +1,132 @@
-"""Seeded, stratified splits that keep groups and duplicate texts together."""
+"""Seeded, stratified splits that keep related rows together: a group, a recording, a picture or a text."""
 
+import html
+import math
 import unicodedata
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+import regex
 import xxhash
 
-from hf_camib.example import MEDIA
+from hf_camib.example import STREAMS, has, words_of
 from hf_camib.runtime.errors import InputError
 
 SCORE_BINS = 10
 MAX_TRIES = 30
 ROWS_TO_TRY = 100_000
+ENOUGH_BLOCKS = 10  # So that a tenth of them can be held out.
+STOCK_PHRASE_WORDS = 3
+TWEET_MARKUP = regex.compile(r"https?://\S+|\bwww\.\S+|(?<!\w)@\w+|<user>|<url>")
+
+
+class Links(NamedTuple):
+    """The keys that tie a row to others in a drawn split. An empty one ties nothing."""
+
+    group: str = ""
+    text: str = ""
+    picture: str = ""
+    recording: str = ""
+    start: float = 0.0
+    end: float = math.inf
+    has_signal: bool = False  # It has a recording or features, so its text may be a script that many speakers read.
+
+
+def normalize_text(text: str | None) -> str:
+    """Equal for texts that differ only in case, spacing, punctuation, links, mentions or a retweet mark."""
+    folded = unicodedata.normalize("NFKC", html.unescape(text or "")).casefold()
+    words = regex.sub(r"\p{P}", " ", regex.sub("['\u2019]", "", TWEET_MARKUP.sub(" ", folded))).split()
+    start = next((index for index, word in enumerate(words) if word != "rt"), len(words))
+    return " ".join(words[start:] or folded.split())
+
+
+def links_of(example: Any) -> Links:
+    def name(file: Any) -> str:
+        return file if isinstance(file, str) else xxhash.xxh3_64_hexdigest(repr(file).encode()) if file else ""
+
+    recording = name(example.get("video") or example.get("audio"))
+    return Links(
+        group=(example.get("group") or "").casefold(),
+        text=normalize_text(" ".join(words_of(example))),
+        picture=name(example.get("image")),
+        recording=recording,
+        start=example.get("start") or 0.0,
+        end=example.get("end") or math.inf,
+        has_signal=bool(recording) or any(has(example, stream) for stream in STREAMS),
+    )
 
 
 def assign_splits(
     labels: Sequence[float],
+    links: Sequence[Links] | None = None,
     *,
     fractions: Mapping[str, float],
-    groups: Sequence[str | None] | None = None,
-    texts: Sequence[str] | None = None,
-    files: Sequence[str] | None = None,
     seed: int = 0,
+    pinned: Sequence[str | None] | None = None,
 ) -> list[str]:
-    """Name a part for each row, so that each part gets about its fraction of every class or band of scores."""
+    """Name a part for each row, so that each part gets about its fraction of every class or band of scores.
+
+    `pinned` names the part that a row must go to. Of linked rows that disagree, the first part in `fractions` wins.
+    """
     if not fractions or min(fractions.values()) <= 0 or abs(sum(fractions.values()) - 1) > 1e-6:
         raise InputError(f"The fractions of a split must be positive and add up to 1, but are {dict(fractions)}.")
     if seed < 0:
         raise InputError(f"A split's seed must not be negative, but is {seed}.")
-    blocks = find_blocks(len(labels), groups, texts, files)
-    if len(blocks) < len(fractions):
+    settled: dict[str, list[list[int]]] = {name: [] for name in fractions}
+    free: list[list[int]] = []
+    for rows in find_blocks(links or [Links()] * len(labels)):
+        pins = {pinned[row] for row in rows} if pinned else set()
+        next((blocks for name, blocks in settled.items() if name in pins), free).append(rows)
+    if len(free) < sum(not blocks for blocks in settled.values()):
+        earlier = " and rows that the model has seen keep their split," * any(settled.values())
         raise InputError(
-            f"Cannot split {len(labels)} rows into {', '.join(fractions)}: rows that share a group, text or file "
-            f"stay together, which leaves {len(blocks)} to share out. Add rows, use finer groups or give the split."
+            f"Cannot split {len(labels)} rows into {', '.join(fractions)}: rows that share a group, text or file stay "
+            f"together,{earlier} which leaves {len(free)} to share out. Add rows, use finer groups or give the split."
         )
     strata, rng = stratify(labels), np.random.default_rng(seed)
     # A few large groups seldom balance at the first try, and with so few, more tries are cheap.
-    tries = 1 if len(blocks) == len(labels) else max(1, min(MAX_TRIES, ROWS_TO_TRY // len(labels)))
-    draws = (_draw([blocks[index] for index in rng.permutation(len(blocks))], strata, fractions) for _ in range(tries))
+    tries = 1 if len(free) == len(labels) else max(1, min(MAX_TRIES, ROWS_TO_TRY // len(labels)))
+    draws = (_draw([free[i] for i in rng.permutation(len(free))], settled, strata, fractions) for _ in range(tries))
     return min(draws, key=lambda parts: _imbalance(np.array(parts), np.array(strata), fractions))
 
 
-def find_blocks(count: int, *links: Sequence[str | None] | None) -> list[list[int]]:
-    """Gather the rows that a split must not separate: those that share a value of any link, also by a chain."""
-    parents = list(range(count))
+def find_blocks(links: Sequence[Links]) -> list[list[int]]:
+    """Gather the rows that a split must not separate, also those that are linked through others."""
+    keys = [[row.group for row in links], [row.picture for row in links], _recording_keys(links)]
+    blocks = _connected(*keys, [row.text for row in links])
+    if len(blocks) < ENOUGH_BLOCKS or max(map(len, blocks)) > len(links) / 2:
+        # A script, or a stock phrase such as "okay", chains the groups and recordings that it recurs in.
+        recurs = [row.has_signal or (row.group and row.text.count(" ") < STOCK_PHRASE_WORDS) for row in links]
+        blocks = _connected(*keys, ["" if loose else row.text for row, loose in zip(links, recurs, strict=True)])
+    return blocks
 
-    def root(row: int) -> int:
-        while parents[row] != row:
-            parents[row] = parents[parents[row]]
-            row = parents[row]
-        return row
 
-    for keys in links:
-        if keys is None:
-            continue
-        first_rows: dict[str, int] = {}
-        for row, key in zip(range(count), map(plain_text, keys), strict=True):
+def _recording_keys(links: Sequence[Links]) -> Sequence[Hashable]:
+    """Each row's recording or, when there are too few to hold some out, its run of overlapping spans."""
+    keys: list[Hashable] = [row.recording for row in links]
+    if len(set(keys) - {""}) >= ENOUGH_BLOCKS:
+        return keys
+    recording, start, end = "", 0.0, 0.0
+    for index, row in sorted(enumerate(links), key=lambda pair: (pair[1].recording, pair[1].start)):
+        if row.recording != recording or row.start >= end:
+            recording, start, end = row.recording, row.start, row.end
+        end = max(end, row.end)
+        keys[index] = recording and (recording, start)
+    return keys
+
+
+def _connected(*columns: Sequence[Hashable]) -> list[list[int]]:
+    from scipy.cluster.hierarchy import DisjointSet
+
+    sets = DisjointSet(range(len(columns[0])))
+    for keys in columns:
+        first_rows: dict[Hashable, int] = {}
+        for row, key in enumerate(keys):
             if key:
-                parents[root(row)] = root(first_rows.setdefault(key, row))
-    blocks: dict[int, list[int]] = {}
-    for row in range(count):
-        blocks.setdefault(root(row), []).append(row)
-    return list(blocks.values())
-
-
-def files_of(example: Mapping[str, Any]) -> str:
-    """Equal for rows that show the same picture, or the same span of a recording."""
-    values = [example[key] for key in MEDIA if example.get(key) is not None]
-    names = [value if isinstance(value, str) else xxhash.xxh3_64_hexdigest(repr(value).encode()) for value in values]
-    return repr([names, example.get("start"), example.get("end")]) if names else ""
+                sets.merge(row, first_rows.setdefault(key, row))
+    return sorted(map(sorted, sets.subsets()))
 
 
 def stratify(labels: Sequence[float]) -> list[int]:
@@ -82,19 +138,32 @@ def stratify(labels: Sequence[float]) -> list[int]:
     return np.searchsorted(np.quantile(values, np.arange(1, SCORE_BINS) / SCORE_BINS), values).tolist()
 
 
-def plain_text(text: str | None) -> str:
-    return " ".join(unicodedata.normalize("NFKC", "" if text is None else str(text)).casefold().split())
+def _draw(
+    free: list[list[int]], settled: Mapping[str, list[list[int]]], strata: list[int], fractions: Mapping[str, float]
+) -> list[str]:
+    """Give each free block to the part where it adds least to the chi-squared gap from the wanted counts."""
 
+    def count(rows: Iterable[int]) -> Counter[int | None]:
+        return Counter(key for row in rows for key in (strata[row], None))  # A part's size is one more stratum.
 
-def _draw(blocks: list[list[int]], strata: list[int], fractions: Mapping[str, float]) -> list[str]:
-    stratum_sizes = Counter(strata)
+    sizes = Counter(strata)
     # Large blocks go first, while small ones can still make up for them; a rare class starts in the largest part.
-    blocks.sort(key=lambda rows: (-len(rows).bit_length(), stratum_sizes[strata[rows[0]]], strata[rows[0]]))
-    parts = _share_out(blocks, strata, fractions)
-    for members in parts.values():
-        if not members:
-            members.append(max(parts.values(), key=len).pop())
-    names = {row: name for name, members in parts.items() for rows in members for row in rows}
+    free.sort(key=lambda rows: (-len(rows).bit_length(), sizes[strata[rows[0]]], strata[rows[0]]))
+    held = {name: count(row for rows in blocks for row in rows) for name, blocks in settled.items()}
+    drawn: dict[str, list[list[int]]] = {name: [] for name in fractions}
+    for rows in free:
+        counts = count(rows)
+        costs = {
+            name: sum(added * (2 * held[name][key] + added) for key, added in counts.items()) / fraction
+            for name, fraction in fractions.items()
+        }
+        best = min(costs, key=costs.__getitem__)
+        drawn[best].append(rows)
+        held[best].update(counts)
+    for name, blocks in drawn.items():
+        if not blocks and not settled[name]:
+            blocks.append(drawn[max(drawn, key=lambda part: len(drawn[part]) - (not settled[part]))].pop())
+    names = {row: name for name in fractions for rows in (*settled[name], *drawn[name]) for row in rows}
     return [names[row] for row in range(len(strata))]
 
 
@@ -105,22 +174,3 @@ def _imbalance(parts: np.ndarray, strata: np.ndarray, fractions: Mapping[str, fl
         np.square(np.bincount(strata[parts == name], minlength=len(whole)).cumsum() / fraction - whole).sum()
         for name, fraction in fractions.items()
     )
-
-
-def _share_out(
-    blocks: list[list[int]], strata: list[int], fractions: Mapping[str, float]
-) -> dict[str, list[list[int]]]:
-    """Give each block to the part where it adds least to the chi-squared gap from the wanted counts."""
-    parts: dict[str, list[list[int]]] = {name: [] for name in fractions}
-    held: dict[str, Counter[int | None]] = {name: Counter() for name in fractions}
-    for rows in blocks:
-        counts: Counter[int | None] = Counter(strata[row] for row in rows)
-        counts[None] = len(rows)  # The part's size counts as one more stratum.
-        costs = {
-            name: sum(count * (2 * held[name][key] + count) for key, count in counts.items()) / fraction
-            for name, fraction in fractions.items()
-        }
-        best = min(costs, key=costs.__getitem__)
-        parts[best].append(rows)
-        held[best].update(counts)
-    return parts

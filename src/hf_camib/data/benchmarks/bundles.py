@@ -8,7 +8,7 @@ from hf_camib.data.benchmarks.cells import reading
 from hf_camib.data.benchmarks.mmsa import read_mmsa_split
 from hf_camib.data.benchmarks.source import SPLIT_NAMES, Request, Rows, Source, present
 from hf_camib.data.benchmarks.word_rows import read_hkt_rows, read_sentiment_rows
-from hf_camib.data.builder import Tally
+from hf_camib.data.corpus import Tally
 from hf_camib.data.pickles import load_pickle
 from hf_camib.runtime.errors import InputError
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from hf_camib.data.builder import Tally
+from hf_camib.data.corpus import Tally
 from hf_camib.example import STREAMS, Example
 from hf_camib.runtime.errors import InputError
 

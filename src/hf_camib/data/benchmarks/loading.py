@@ -13,11 +13,11 @@ from datasets import DatasetDict
 from hf_camib.data.benchmarks.catalogue import BENCHMARKS
 from hf_camib.data.benchmarks.locating import locate
 from hf_camib.data.benchmarks.source import SPLIT_SEED, Request, Rows, Source
-from hf_camib.data.builder import Tally, build_splits
-from hf_camib.data.corpus import Corpus
+from hf_camib.data.builder import build_corpus
+from hf_camib.data.corpus import Corpus, Pin, Tally
 from hf_camib.data.parquet import is_converted, read_corpus
-from hf_camib.data.splitting import assign_splits
-from hf_camib.example import SPLITS
+from hf_camib.data.splitting import Links, assign_splits, normalize_text
+from hf_camib.example import SPLITS, each_example
 from hf_camib.runtime.errors import InputError
 from hf_camib.runtime.logging import logger
 
@@ -39,18 +39,13 @@ def load_benchmark(
 
 
 def load_benchmark_corpus(
-    name: str, data_dir: DataDir = None, *, fold: int | None = None, subset: str | None = None
+    name: str, data_dir: DataDir = None, *, fold: int | None = None, subset: str | None = None, pin: Pin | None = None
 ) -> Corpus:
     """As `load_benchmark`, but with exactly train, validation and test: one that is absent is cut from another."""
     corpus = _load(Request(name, fold, subset), data_dir)
-    splits = dict(corpus.splits)
-    if not splits.keys() >= set(SPLITS):
-        splits |= _draw_missing_splits(corpus)
-        fingerprint = xxhash.xxh3_64_hexdigest(
-            repr([corpus.fingerprint, *(splits[s]["id"][:] for s in SPLITS)]).encode()
-        )
-        corpus = replace(corpus, fingerprint=fingerprint, made_split=True)
-    return replace(corpus, splits=DatasetDict({split: splits[split] for split in SPLITS}))
+    if not corpus.splits.keys() >= set(SPLITS):
+        corpus = _draw_missing_splits(corpus, pin)
+    return replace(corpus, splits=DatasetDict({split: corpus.splits[split] for split in SPLITS}))
 
 
 def _load(request: Request, data_dir: DataDir) -> Corpus:
@@ -61,14 +56,13 @@ def _load(request: Request, data_dir: DataDir) -> Corpus:
         return _load_converted(request, path)
     source = locate(request, path)
     read, options = partial(_usable_rows, source), {**asdict(request), "media": source.media}
-    splits, fingerprint = build_splits(name, read, labels=benchmark.labels, files=source.files, options=options)
-    rows = sum(splits.num_rows.values())
+    selection = {key: value for key, value in asdict(request).items() if key != "name" and value is not None}
+    fields = {"task": benchmark.task, "credit": benchmark.credit, "made_split": source.made_split}
+    corpus = build_corpus(name, read, labels=benchmark.labels, files=source.files, options=options, **fields)
+    rows = sum(corpus.splits.num_rows.values())
     if benchmark.rows and abs(rows / benchmark.rows - 1) > COUNT_TOLERANCE:
         logger.warning(f"This copy has {rows} rows and {name} has {benchmark.rows}, so scores will not be comparable.")
-    selection = {key: value for key, value in asdict(request).items() if key != "name" and value is not None}
-    return Corpus(
-        name, splits, benchmark.labels, fingerprint, benchmark.task, benchmark.credit, source.made_split, selection
-    )
+    return replace(corpus, selection=selection)
 
 
 def _check(request: Request) -> None:
@@ -105,10 +99,11 @@ def _usable_rows(source: Source, tally: Tally) -> Rows:
             if (copy := seen[example["id"]]) > 1:
                 tally.repaired("the id was used before, and gets a suffix such as #2")
                 example["id"] += f"#{copy}"
-            yield split, example
+            videos = {"video_id": example["group"]} if "group" in example else {}
+            yield split, {"metadata": videos, **example}
 
 
-def _draw_missing_splits(corpus: Corpus) -> DatasetDict:
+def _draw_missing_splits(corpus: Corpus, pin: Pin | None) -> Corpus:
     """Share out the training rows or, failing those, the validation rows."""
     donor = next((split for split in ("train", "validation") if split in corpus.splits), None)
     if donor is None:
@@ -118,11 +113,14 @@ def _draw_missing_splits(corpus: Corpus) -> DatasetDict:
     fractions = {"train": 1 - sum(held_out.values()), **held_out}
     groups = rows["group"][:] if "group" in rows.column_names else None
     # Short utterances such as "okay" recur, and would chain most videos into one block.
-    texts = None if groups else rows["text"][:]
-    names = assign_splits(rows["label"][:], fractions=fractions, groups=groups, texts=texts, seed=SPLIT_SEED)
+    links = [Links(group) for group in groups] if groups else [Links(text=normalize_text(one)) for one in rows["text"]]
+    pinned = [pin(example) for example in each_example(rows)] if pin else None
+    names = assign_splits(rows["label"][:], links, fractions=fractions, seed=SPLIT_SEED, pinned=pinned)
     drawn = {split: rows.select([row for row, name in enumerate(names) if name == split]) for split in fractions}
     logger.warning(
         f"This copy of {corpus.name} has only {' and '.join(corpus.splits)} rows, so its {donor} rows were split "
         f"{'by group ' if groups else ''}into {', '.join(f'{len(part)} {split}' for split, part in drawn.items())}."
     )
-    return DatasetDict(drawn)
+    splits = DatasetDict({**corpus.splits, **drawn})
+    fingerprint = xxhash.xxh3_64_hexdigest(repr([corpus.fingerprint, *(splits[s]["id"][:] for s in SPLITS)]).encode())
+    return replace(corpus, splits=splits, fingerprint=fingerprint, made_split=True, drawn=tuple(drawn))

@@ -10,7 +10,7 @@ import numpy as np
 
 from hf_camib.data.benchmarks.cells import as_score, as_text, reading, segment
 from hf_camib.data.benchmarks.source import SPLIT_NAMES, Request, Rows, Source, present
-from hf_camib.data.builder import Tally
+from hf_camib.data.corpus import Tally
 from hf_camib.data.tables.records import read_records
 from hf_camib.example import Example
 from hf_camib.runtime.errors import InputError

@@ -8,7 +8,7 @@ from typing import Any
 
 from hf_camib.data.benchmarks.cells import as_class, as_text, load_json, reading
 from hf_camib.data.benchmarks.source import SPLIT_NAMES, Request, Rows, Source, files_by_split, media_by_id, present
-from hf_camib.data.builder import Tally
+from hf_camib.data.corpus import Tally
 from hf_camib.data.tables.records import read_records
 from hf_camib.example import Example
 

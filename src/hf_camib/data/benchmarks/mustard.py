@@ -11,10 +11,9 @@ import numpy as np
 from hf_camib.data.benchmarks import bundles
 from hf_camib.data.benchmarks.cells import as_class, as_text, load_json, reading
 from hf_camib.data.benchmarks.source import SPLIT_SEED, Request, Rows, Source, media_by_id, present
-from hf_camib.data.builder import Tally
+from hf_camib.data.corpus import Tally
 from hf_camib.data.pickles import load_pickle
-from hf_camib.data.splitting import assign_splits
-from hf_camib.example import Example
+from hf_camib.data.splitting import Links, assign_splits, normalize_text
 from hf_camib.runtime.errors import InputError
 
 TEXT, FOLDS, AUDIO = "sarcasm_data.json", "split_indices.p", "audio_features.p"
@@ -74,11 +73,11 @@ def _read_hkt(source: Source, request: Request, tally: Tally) -> Rows:
         if example["id"] not in rows:
             raise InputError(f"{path} has the id {example['id']!r} twice, or {TEXT} lacks it. Use published files.")
         split, original = rows.pop(example["id"])
-        yield split, {**example, "group": original["group"]}
+        yield split, {**example, "group": original["group"], "metadata": original["metadata"]}
     tally.dropped(f"not in {path.name}", len(rows))
 
 
-def _split_text(folder: Path, request: Request) -> dict[str, tuple[str, Example]]:
+def _split_text(folder: Path, request: Request) -> dict[str, tuple[str, Any]]:
     with reading(folder / TEXT, "MUStARD"):
         examples = [_example(folder / TEXT, name, row) for name, row in load_json(folder / TEXT).items()]
     if request.subset:
@@ -86,15 +85,17 @@ def _split_text(folder: Path, request: Request) -> dict[str, tuple[str, Example]
     else:
         tested = _fold_positions(folder / FOLDS, request.fold or 0, len(examples))
     rest = [example for place, example in enumerate(examples) if place not in tested]
-    labels, texts = [example["label"] for example in rest], [example["text"] for example in rest]
-    drawn = iter(assign_splits(labels, fractions=FRACTIONS, texts=texts, seed=SPLIT_SEED))
+    labels, links = [one["label"] for one in rest], [Links(text=normalize_text(one["text"])) for one in rest]
+    drawn = iter(assign_splits(labels, links, fractions=FRACTIONS, seed=SPLIT_SEED))
     return {row["id"]: ("test" if place in tested else next(drawn), row) for place, row in enumerate(examples)}
 
 
-def _example(path: Path, name: str, row: Mapping[str, Any]) -> Example:
+def _example(path: Path, name: str, row: Mapping[str, Any]) -> dict[str, Any]:
     with reading(path, "MUStARD", name):
         text, context = as_text(row["utterance"]), [as_text(sentence) for sentence in row["context"]]
-        return {"id": name, "text": text, "context": context, "label": as_class(row["sarcasm"]), "group": row["show"]}
+        example = {"id": name, "text": text, "context": context, "label": as_class(row["sarcasm"])}
+        metadata = {key: as_text(row[key]) for key in ("speaker", "show") if key in row}
+        return example | {"group": row["show"], "metadata": metadata}
 
 
 def _fold_positions(path: Path, fold: int, count: int) -> set[int]:

@@ -15,7 +15,7 @@ from hf_camib.data.alignment import average_over_words
 from hf_camib.data.benchmarks.cells import as_score, as_text, reading, segment
 from hf_camib.data.benchmarks.mmsa import read_label_table
 from hf_camib.data.benchmarks.source import SPLIT_NAMES, Request, Rows, Source, present
-from hf_camib.data.builder import Tally
+from hf_camib.data.corpus import Tally
 from hf_camib.example import STREAMS
 from hf_camib.runtime.errors import InputError
 

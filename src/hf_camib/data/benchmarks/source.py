@@ -3,14 +3,14 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from hf_camib.data.builder import Reader
-from hf_camib.example import Example
+from hf_camib.data.corpus import Reader
 
 SPLIT_SEED = 0  # A benchmark's split must not move with the training seed.
 SPLIT_NAMES = {"train": "train", "test": "test"} | dict.fromkeys(("dev", "val", "valid", "validation"), "validation")
 
-Rows = Iterator[tuple[str, Example]]
+Rows = Iterator[tuple[str, Any]]
 
 
 @dataclass(frozen=True)

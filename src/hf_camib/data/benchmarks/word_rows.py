@@ -7,7 +7,7 @@ from typing import Any
 
 from hf_camib.data.benchmarks.cells import as_class, as_id, as_score, as_text, reading, spoken
 from hf_camib.data.benchmarks.source import Request, Rows, Source, files_by_split, present
-from hf_camib.data.builder import Tally
+from hf_camib.data.corpus import Tally
 from hf_camib.data.pickles import load_pickle
 from hf_camib.example import Example
 from hf_camib.runtime.errors import InputError

@@ -3,19 +3,17 @@
 import json
 import math
 import re
-import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 
+from hf_camib.data.parsing import parse_time
 from hf_camib.data.tables.grids import EXACT_IN_EXCEL
 from hf_camib.example import MEDIA, STREAMS, Example, has, has_lone_surrogate
 from hf_camib.runtime.errors import InputError
 
-NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?", re.ASCII)
-CLOCK_TIME = re.compile(r"(?:(\d+):)?(\d+):(\d\d(?:[.,]\d+)?)")
 URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 MATRICES = (*STREAMS, "word_times")
 
@@ -26,21 +24,12 @@ def is_empty(cell: Any) -> bool:
     return (isinstance(cell, float) and math.isnan(cell)) or not has({"cell": cell}, "cell")
 
 
-def as_number(cell: Any) -> float | None:
-    """The finite number that a cell spells, if any. A comma is a decimal mark, never a thousands separator."""
-    text = unicodedata.normalize("NFKC", str(cell)).strip().replace("\N{MINUS SIGN}", "-")
-    if not NUMBER.fullmatch(text):
-        return None
-    number = float(text.replace(",", "."))
-    return number if math.isfinite(number) else None
-
-
 def to_example(cells: Mapping[str, Any], columns: Mapping[str, str], folder: Path | None, where: str) -> Example:
-    """Read every role but the label and the split. Relative media paths start from `folder`."""
+    """Read every role but the label, the split and the turn. Relative media paths start from `folder`."""
     example: dict[str, Any] = {}
     for role, column in columns.items():
         cell = cells.get(column)
-        if role in ("label", "split") or is_empty(cell):
+        if role in ("label", "split", "turn") or is_empty(cell):
             continue
         try:
             if role in MEDIA:
@@ -51,7 +40,7 @@ def to_example(cells: Mapping[str, Any], columns: Mapping[str, str], folder: Pat
             raise InputError(f"{where}: {cell!r:.60} in the column {column!r} {error}.") from error
     if example.get("end", math.inf) <= example.get("start", 0):
         raise InputError(f"{where}: the end ({example['end']:g} s) must come after the start.")
-    if not example.keys() & {"text", "words", "audio", "video"}:
+    if "text" in columns and not example.keys() & {"text", "words", "audio", "video"}:
         example["text"] = ""
     return cast(Example, example)
 
@@ -109,16 +98,6 @@ def _matrix(cell: Any) -> Any:
     return matrix
 
 
-def _seconds(cell: Any) -> float:
-    if clock := CLOCK_TIME.fullmatch(str(cell).strip()):
-        hours, minutes, seconds = (as_number(part) or 0.0 for part in clock.groups())
-        return 3600 * hours + 60 * minutes + seconds
-    number = as_number(cell)
-    if number is None or number < 0:
-        raise ValueError("must be a time from the recording's start, such as 62.5 or 1:02.5")
-    return number
-
-
 def _media(cell: Any, folder: Path | None) -> str | bytes:
     if isinstance(cell, dict):  # How `datasets` stores a file.
         cell = cell.get("bytes") or cell.get("path")
@@ -133,9 +112,10 @@ def _media(cell: Any, folder: Path | None) -> str | bytes:
 CONVERTERS = {
     "id": _name,
     "group": _name,
+    "domain": _name,
     "words": _words,
     "context": _context,
-    "start": _seconds,
-    "end": _seconds,
+    "start": parse_time,
+    "end": parse_time,
     **dict.fromkeys(MATRICES, _matrix),
 }

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection
 
 from hf_camib.data.tables.options import TableOptions
+from hf_camib.example import MEDIA, STREAMS
 from hf_camib.runtime.errors import InputError
 
 # For each role, names in order of preference. Those in one string rank equally, so two of them are ambiguous.
@@ -34,7 +35,14 @@ USUAL_NAMES = {
     "acoustic": ("acoustic",),
     "visual": ("visual",),
     "feature_source": ("feature_source",),
+    "domain": (),
 }
+# With --context_turns, the group is the dialogue, and a turn's number gives the order within it.
+DIALOGUE_NAMES = {
+    "group": ("dialogue_id dialog_id conversation_id thread_id", "dialogue conversation scene", "video_id", "group"),
+    "turn": ("turn turn_id", "utterance_id", "clip_id segment_id"),
+}
+CONTENT_ROLES = {"text", "words", *MEDIA, *STREAMS}
 
 
 class UnlabelledError(InputError):
@@ -55,15 +63,17 @@ def header_names(options: TableOptions) -> set[str]:
 def find_columns(names: Collection[str], options: TableOptions, where: str, ignored: Collection[str]) -> dict[str, str]:
     """Map each role, but for the `ignored` ones, to its column among `names`."""
     named = _named_columns(options)
-    roles = [role for role in USUAL_NAMES if role not in ignored]
+    usual = USUAL_NAMES | DIALOGUE_NAMES if options.context_turns else USUAL_NAMES
+    roles = [role for role in usual if role not in ignored]
     columns = {role: _find_named(role, named[role], names, where) for role in roles if named.get(role)}
-    free = [name for name in names if name not in columns.values()]
+    taken = {column for role, column in columns.items() if role != "domain"}  # A speaker can be the group as well.
+    free = [name for name in names if name not in taken]
     for role in roles:
-        if role not in named and (column := _find_usual(role, free, where)):
+        if role not in named and (column := _find_usual(role, usual[role], free, where)):
             columns[role] = column
     if not columns.keys() & {"audio", "video"}:  # With no recording, these are some other start and end.
         columns = {role: column for role, column in columns.items() if role not in ("start", "end")}
-    if not columns.keys() & {"text", "words", "audio", "video"}:
+    if not columns.keys() & CONTENT_ROLES:
         raise InputError(_missing("text", names, where))
     if "label" in roles and "label" not in columns:
         raise UnlabelledError(_missing("label", names, where))
@@ -83,8 +93,8 @@ def _find_named(role: str, wanted: str, names: Collection[str], where: str) -> s
     return matches[0]
 
 
-def _find_usual(role: str, names: Collection[str], where: str) -> str | None:
-    for rank in USUAL_NAMES[role]:
+def _find_usual(role: str, ranks: Collection[str], names: Collection[str], where: str) -> str | None:
+    for rank in ranks:
         matches = [name for name in names if plain_name(name) in rank.split()]
         if len(matches) > 1:
             remedy = f"Choose with --{role}_column" if hasattr(TableOptions, f"{role}_column") else "Rename one"

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterable
 from typing import Any
 
-from hf_camib.data.tables.cells import as_number
+from hf_camib.data.parsing import as_number
 from hf_camib.data.tables.columns import plain_name
 
 LabelKey = float | str

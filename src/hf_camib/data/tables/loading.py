@@ -6,22 +6,19 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from hf_camib.data.splitting import assign_splits, files_of, plain_text
+from hf_camib.data.corpus import Corpus, Pin, Tally
+from hf_camib.data.splitting import Links, assign_splits, links_of
 from hf_camib.data.tables.columns import UnlabelledError
 from hf_camib.data.tables.label_inference import LabelScheme, LabelSurvey, infer_labels
 from hf_camib.data.tables.label_words import LabelKey
 from hf_camib.data.tables.options import TableOptions
-from hf_camib.data.tables.rows import read_entries
+from hf_camib.data.tables.rows import Entry, read_entries
 from hf_camib.data.tables.sources import Source, Table, open_source
-from hf_camib.example import Example, Labels, words_of
+from hf_camib.example import SPLITS, Example, Labels
 from hf_camib.runtime.errors import InputError
 from hf_camib.runtime.logging import logger
-
-if TYPE_CHECKING:
-    from hf_camib.data.builder import Tally
-    from hf_camib.data.corpus import Corpus
 
 HELD_OUT_FRACTION = 0.1
 
@@ -33,51 +30,65 @@ class _Outline:
     id: str
     label: LabelKey
     split: str
-    group: str | None
-    text: str
-    files: str
+    links: Links
+    pin: str | None
     where: str
 
 
 def load_table_corpus(
-    source: str, options: TableOptions, *, task: str | None = None, known_labels: Labels | None = None
-) -> "Corpus":
+    source: str,
+    options: TableOptions,
+    *,
+    task: str | None = None,
+    known_labels: Labels | None = None,
+    pin: Pin | None = None,
+) -> Corpus:
     """Load a file, a folder of files by split, or a data set on the Hub, and draw the splits that it lacks.
 
     `known_labels` are a checkpoint's. They are kept if the data's labels map on to them.
     """
-    from hf_camib.data.builder import build_splits
-    from hf_camib.data.corpus import Corpus
+    from hf_camib.data.builder import build_corpus
 
     opened = open_source(source, options)
     with _no_repeated_messages():
-        tables, outlines, survey = _survey(opened, options)
+        tables, outlines, survey = _survey(opened, options, pin)
         scheme = infer_labels(survey, options, task, known_labels)
         drawn = _complete_split(outlines, scheme, opened.name, options.split_seed)
 
-        def read(tally: "Tally") -> Iterator[tuple[str, Example]]:
+        def read(tally: Tally) -> Iterator[tuple[str, Any]]:
             remaining = iter(outlines)
             for entry in (entry for table in tables for entry in read_entries(opened, table, options)):
                 if entry.is_blank:
                     tally.dropped("no text or media")
                     continue
                 outline = next(remaining)
-                example = _with_media_files(entry.row.example)
+                example = _with_media_files(entry.row.example) | {"metadata": _metadata(entry)}
                 yield outline.split, {**example, "id": outline.id, "label": scheme.values[outline.label]}
 
-        splits, fingerprint = build_splits(
+        parts = "".join(outline.split[:2] for outline in outlines)
+        return build_corpus(
             opened.name,
             read,
             labels=scheme.labels,
             files=[table.path for table in tables if table.path],
-            options={**asdict(options), "tables": [(table.name, table.version) for table in opened.tables]},
+            options={
+                **asdict(options),
+                "tables": [(table.name, table.version) for table in opened.tables],
+                "parts": parts,
+            },
+            task=scheme.task,
+            made_split=bool(drawn),
+            drawn=drawn,
         )
-    return Corpus(
-        opened.name, splits, scheme.labels, fingerprint, task=scheme.task, made_split=bool(drawn), drawn=drawn
-    )
 
 
-def _survey(source: Source, options: TableOptions) -> tuple[list[Table], list[_Outline], LabelSurvey]:
+def _metadata(entry: Entry) -> dict[str, str]:
+    read = {column for role, column in entry.columns.items() if role not in ("group", "domain", "turn")}
+    cells = {name: cell for name, cell in entry.row.cells.items() if name not in read}
+    return {name: str(cell).strip() for name, cell in cells.items() if isinstance(cell, str | int | float)}
+
+
+def _survey(source: Source, options: TableOptions, pin: Pin | None) -> tuple[list[Table], list[_Outline], LabelSurvey]:
     tables, outlines, survey = [], [], LabelSurvey()
     blanks: list[str] = []
     places: dict[tuple[str, str], str] = {}
@@ -95,8 +106,9 @@ def _survey(source: Source, options: TableOptions) -> tuple[list[Table], list[_O
                     )
                 survey.column, survey.declared = entry.label_column, entry.class_names or survey.declared
                 label = survey.add(entry.label, where)
-                content = plain_text(" ".join(words_of(example))), files_of(example)
-                outlines.append(_Outline(example["id"], label, split, example.get("group"), *content, where))
+                outlines.append(
+                    _Outline(example["id"], label, split, links_of(example), pin(example) if pin else None, where)
+                )
             tables.append(table)
         except UnlabelledError:
             if table.split != "test" or len(source.tables) == 1:
@@ -113,43 +125,46 @@ def _survey(source: Source, options: TableOptions) -> tuple[list[Table], list[_O
 
 
 def _complete_split(outlines: Sequence[_Outline], scheme: LabelScheme, name: str, seed: int) -> dict[str, set[str]]:
-    """Cut any missing part from the training rows, and say which of them each part then has."""
-    drawn: dict[str, set[str]] = {}
+    """Cut any missing part from the training rows, and name the parts that were drawn."""
     present = {outline.split for outline in outlines}
-    missing = [split for split in ("validation", "test") if split not in present]
+    missing = [split for split in SPLITS if split not in present]
     if missing:
-        pool = [outline for outline in outlines if outline.split == "train"]
-        _warn_of_a_placeholder(pool)
-        parts = assign_splits(
-            [scheme.values[outline.label] for outline in pool],
-            fractions={"train": 1 - HELD_OUT_FRACTION * len(missing), **dict.fromkeys(missing, HELD_OUT_FRACTION)},
-            groups=[outline.group for outline in pool],
-            texts=[outline.text for outline in pool],
-            files=[outline.files for outline in pool],
-            seed=seed,
-        )
-        for outline, part in zip(pool, parts, strict=True):
-            outline.split = part
-            drawn.setdefault(part, set()).add(outline.where)
         logger.info(f"{name} has no {' or '.join(missing)} rows, so they are drawn with --split_seed {seed}.")
-    for split in ("train", "validation", "test"):
+        _draw([outline for outline in outlines if outline.split == "train"], missing, scheme, seed)
+    for split in SPLITS:
         held = {scheme.values[outline.label] for outline in outlines if outline.split == split}
         if absent := [name for index, name in enumerate(scheme.labels.names) if index not in held]:
             logger.warning(f"The {split} split has no rows of {', '.join(map(repr, absent))}.")
-    trained = {(outline.text, outline.files) for outline in outlines if outline.split == "train"} - {("", "")}
-    if repeats := sum((one.text, one.files) in trained for one in outlines if one.split != "train"):
+    contents = [(outline.split, outline.links._replace(group="")) for outline in outlines]
+    trained = {
+        links for split, links in contents if split == "train" and (links.text or links.picture or links.recording)
+    }
+    if repeats := sum(links in trained for split, links in contents if split != "train"):
         logger.warning(f"{repeats} validation and test rows repeat a training row, so the scores may be too high.")
-    return drawn
+    return {part: {one.where for one in outlines if one.split == part} for part in ("train", *missing) if missing}
 
 
-def _warn_of_a_placeholder(pool: Sequence[_Outline]) -> None:
-    for files, count in Counter(outline.files for outline in pool if outline.files).most_common(1):
+def _draw(pool: Sequence[_Outline], missing: Sequence[str], scheme: LabelScheme, seed: int) -> None:
+    for picture, count in Counter(outline.links.picture for outline in pool if outline.links.picture).most_common(1):
         if count > max(HELD_OUT_FRACTION * len(pool), 10):
-            where = next(outline.where for outline in pool if outline.files == files)
+            where = next(outline.where for outline in pool if outline.links.picture == picture)
             logger.warning(
                 f"{count} of {len(pool)} rows show the same file as {where}, so they stay in one split. "
                 "If it is a placeholder, leave those cells empty."
             )
+    fractions = {"train": 1 - HELD_OUT_FRACTION * len(missing), **dict.fromkeys(missing, HELD_OUT_FRACTION)}
+    labels, links = [scheme.values[outline.label] for outline in pool], [outline.links for outline in pool]
+    # Rows that chose an earlier epoch are not fit to test on.
+    pins = ["train" if one.pin == "validation" and one.pin not in missing else one.pin for one in pool]
+    parts = assign_splits(labels, links, fractions=fractions, seed=seed, pinned=pins)
+    for outline, part in zip(pool, parts, strict=True):
+        outline.split = part
+    if any(abs(parts.count(part) - HELD_OUT_FRACTION * len(pool)) > max(0.05 * len(pool), 1) for part in missing):
+        shares = "/".join(f"{100 * parts.count(part) / len(pool):.0f}" for part in fractions)
+        logger.warning(
+            f"The split is {shares}, far from {'/'.join(f'{100 * share:.0f}' for share in fractions.values())}: rows "
+            "that share a group, recording, picture or text stay together. For other sizes, give a split column."
+        )
 
 
 def _with_media_files(example: Example) -> Any:

@@ -5,6 +5,7 @@ from typing import Literal
 
 from hf_camib.runtime.errors import InputError
 from hf_camib.runtime.flags import flag
+from hf_camib.runtime.ranges import COUNT, check_ranges
 
 
 @dataclass
@@ -16,10 +17,12 @@ class TableOptions:
     id_column: str | None = flag("Column of unique row ids.")
     context_column: str | None = flag("Column of what was said before the text.")
     group_column: str | None = flag("Column of what a drawn split keeps whole, such as the speaker.")
+    domain_column: str | None = flag("Column of a nuisance, such as speaker or sex, that the model must not lean on.")
     split_column: str | None = flag("Column that says train, validation or test.")
     image_column: str | None = flag("Column of picture files, relative to the table, or URLs.")
     audio_column: str | None = flag("Column of sound files, relative to the table, or URLs.")
     video_column: str | None = flag("Column of video files, relative to the table, or URLs.")
+    context_turns: int = flag("Make the context from this many preceding rows of the same video or dialogue.", 0)
     positive_label: str | None = flag("Which of two labels is the positive class.")
     problem_type: Literal["classification", "regression"] | None = flag("Whether labels are classes or scores.")
     label_range: list[float] | None = flag("Lowest and highest score, such as 1 5.")
@@ -30,6 +33,7 @@ class TableOptions:
     literal_quotes: bool = flag("Read quotation marks in a CSV or TSV file as ordinary characters.", False)
 
     def __post_init__(self) -> None:
+        check_ranges(vars(self), {"context_turns": COUNT}, "--")
         if self.problem_type not in (None, "classification", "regression"):
             raise InputError(f"--problem_type is classification or regression, not {self.problem_type!r}.")
         if self.label_range is not None:

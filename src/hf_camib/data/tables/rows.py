@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
+from hf_camib.data.context import preceding_turns
+from hf_camib.data.parsing import as_number
 from hf_camib.data.tables.cells import is_empty, to_example
 from hf_camib.data.tables.columns import UnlabelledError, find_columns, plain_name
 from hf_camib.data.tables.label_mapping import LabelMapper, read_label
 from hf_camib.data.tables.options import TableOptions
 from hf_camib.data.tables.sources import SPLIT_NAMES, Source, Table, open_source
-from hf_camib.example import MEDIA, STREAMS, Example, Labels
+from hf_camib.example import MEDIA, STREAMS, Example, Labels, words_of
 from hf_camib.runtime.errors import InputError
 from hf_camib.runtime.logging import logger
 
@@ -35,6 +37,11 @@ class Entry:
     label_column: str
     class_names: Sequence[str]
     is_blank: bool  # It has no text, features or media.
+    columns: Mapping[str, str]  # Each role's column.
+
+
+class MissingSplitError(InputError):
+    """The source has no rows of the split that was asked for."""
 
 
 def read_rows(
@@ -52,7 +59,9 @@ def read_rows(
     """
     wanted = None if split is None else _split_named(split, "--split")
     mapper = None if labels is None else LabelMapper(labels, options.positive_label)
-    ignored = {*(["label", "group"] if mapper is None else []), *(["split"] if wanted is None else [])}
+    ignored = {"label", "domain", "group"} if mapper is None else set()
+    ignored |= {"split"} if wanted is None else set()
+    ignored -= {"group", "split"} if options.context_turns else set()
     opened, count = open_source(source, options), 0
     for table in opened.tables:
         if wanted and table.split != wanted and splits_by_table(opened, options):
@@ -60,8 +69,6 @@ def read_rows(
         for entry in read_entries(opened, table, options, ignored):
             if (wanted and entry.split not in (None, wanted)) or (places and entry.row.where not in places):
                 continue
-            if wanted and not places and entry.split is None and count == 0 and not entry.is_blank:
-                logger.info(f"{table.name} has no splits, so every row is read. None should have been trained on.")
             if mapper is not None:
                 if entry.is_blank:
                     logger.warning(f"{entry.row.where}: left out, since it has no text or media.")
@@ -72,7 +79,13 @@ def read_rows(
             count += 1
             yield entry.row
     if count == 0:
-        raise InputError(f"{opened.name} has no {wanted or 'usable'} rows.")
+        raise (MissingSplitError if wanted else InputError)(f"{opened.name} has no {wanted or 'usable'} rows.")
+
+
+def column_names(source: str, options: TableOptions) -> list[str]:
+    """The columns of the source's first table."""
+    records = islice(open_source(source, options).tables[0].records(), COLUMN_SAMPLE_ROWS)
+    return list(dict.fromkeys(name for _, cells in records for name in cells))
 
 
 def splits_by_table(source: Source, options: TableOptions) -> bool:
@@ -81,6 +94,30 @@ def splits_by_table(source: Source, options: TableOptions) -> bool:
 
 
 def read_entries(source: Source, table: Table, options: TableOptions, ignored: Collection[str] = ()) -> Iterator[Entry]:
+    entries = _entries(source, table, options, ignored)
+    return _with_context(list(entries), options.context_turns, table.name) if options.context_turns else entries
+
+
+def _with_context(entries: list[Entry], turns: int, name: str) -> Iterator[Entry]:
+    """Rows follow their start times, else their turn numbers, else the file. A row's own context is kept."""
+    examples = [entry.row.example for entry in entries]
+    for example in examples:
+        if isinstance(recording := example.get("video") or example.get("audio"), str) and "start" in example:
+            example.setdefault("group", recording)
+    dialogues = [(entry.split, group) if (group := entry.row.example.get("group")) else None for entry in entries]
+    starts = [example.get("start") for example in examples]
+    numbers = [as_number(entry.row.cells.get(entry.columns.get("turn", ""))) for entry in entries]
+    order: Any = next(keys for keys in (starts, numbers, range(len(entries))) if None not in keys)
+    texts = [example.get("text") or " ".join(words_of(example)) for example in examples]
+    for example, context in zip(examples, preceding_turns(texts, dialogues, order, turns), strict=True):
+        if context:
+            example.setdefault("context", context)
+    if not any("context" in example for example in examples):
+        logger.warning(f"{name}: no row has an earlier text in its dialogue. Name the dialogues with --group_column.")
+    return iter(entries)
+
+
+def _entries(source: Source, table: Table, options: TableOptions, ignored: Collection[str]) -> Iterator[Entry]:
     """Yield a table's rows. One that has no id gets its position, which blank lines and titles do not change."""
     records = table.records()
     sample = list(islice(records, COLUMN_SAMPLE_ROWS))
@@ -112,7 +149,7 @@ def read_entries(source: Source, table: Table, options: TableOptions, ignored: C
         label: Any = cells.get(label_column) if label_column else None
         if class_names:
             label = class_names[label] if label in range(len(class_names)) else None
-        yield Entry(Row(cells, example, where), split, label, label_column, class_names, is_blank)
+        yield Entry(Row(cells, example, where), split, label, label_column, class_names, is_blank, columns)
 
 
 def _split_named(cell: Any, where: str) -> str:

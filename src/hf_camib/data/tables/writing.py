@@ -13,7 +13,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
-from hf_camib.data.tables.cells import NUMBER
+from hf_camib.data.parsing import NUMBER
 from hf_camib.runtime.errors import InputError
 
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".json", ".parquet")
