@@ -68,6 +68,20 @@ def test_a_saved_folder_holds_the_model_and_its_calibration(tmp_path):
     assert TFCD(str(tmp_path))(ROWS) == pytest.approx(tfcd(ROWS))
 
 
+def test_a_calibration_does_not_outlive_its_weights_and_tfcd_json_alone_still_loads(tmp_path):
+    model, tokenizer = tiny("bert")
+    tfcd = TFCD(model, tokenizer, config=FIXED)
+    tfcd.calibrate(ROWS)
+    for part in (model, tokenizer, tfcd.calibration):
+        part.save_pretrained(tmp_path)
+    assert TFCD.from_pretrained(tmp_path).calibration == tfcd.calibration
+    tfcd.save_pretrained(tmp_path)
+    model.classifier.reset_parameters()
+    model.save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="no TFCD calibration for its weights"):
+        TFCD.from_pretrained(tmp_path)
+
+
 def test_a_classifier_is_loaded_by_name_unless_it_has_no_trained_head(tmp_path):
     model, tokenizer = tiny("bert")
     for part in (model, tokenizer):

@@ -135,11 +135,11 @@ def test_a_function_that_returns_scores():
     ("rows", "message"),
     [
         ([], "got none"),
-        ([{"text": "a", "label": 0}, "b"], "Row 2 has no 'label'"),
-        ([{"text": "a", "label": "yes"}], "Row 1: .*not_sarcastic, sarcastic"),
+        ([{"text": "a", "label": 0}, "b"], "Input 1 has no 'label'"),
+        ([{"text": "a", "label": "yes"}], "Input 0: .*not_sarcastic, sarcastic"),
         ([{"text": "a", "label": -1}], "or its index"),
         ([{"text": "a", "label": 0.5}], "or its index"),
-        ([{"txt": "a", "label": 0}], "Row 1: Unknown key 'txt'"),
+        ([{"txt": "a", "label": 0}], "Input 0: Unknown key 'txt'"),
     ],
 )
 def test_bad_rows_are_named(rows, message):

@@ -52,7 +52,7 @@ class TextClassifier:
     def __call__(self, examples: list[Example]) -> NDArray:
         encodings = [self.encode(example) for example in examples]
         lengths = [len(encoding["input_ids"]) for encoding in encodings]
-        max_rows = MAX_ROWS if self._can_pad else 1
+        max_rows = MAX_ROWS if self.can_pad else 1
         modes = {module: module.training for module in self.model.modules()}
         self.model.eval()
         try:
@@ -64,14 +64,14 @@ class TextClassifier:
                 module.training = training
 
     @property
-    def _can_pad(self) -> bool:
+    def can_pad(self) -> bool:
         # A decoder finds a row's end by its config's pad token, and padding on the left moves every position.
         pad = self.tokenizer.pad_token_id
         model_pad = getattr(self.model.config.get_text_config(), "pad_token_id", None)
         return pad is not None and pad == model_pad and self.tokenizer.padding_side == "right"
 
     @property
-    def _max_length(self) -> int:
+    def max_length(self) -> int:
         stated = self.tokenizer.model_max_length
         positions = getattr(self.model.config.get_text_config(), "max_position_embeddings", -1)
         if positions < 0:
@@ -85,7 +85,7 @@ class TextClassifier:
         text = example.get("text") or " ".join(words_of(example)) or " "
         texts = (" ".join(example["context"]), text) if "context" in example else (text,)
         encoding = self.tokenizer(*texts, verbose=False)
-        if len(encoding["input_ids"]) <= (limit := self._max_length):
+        if len(encoding["input_ids"]) <= (limit := self.max_length):
             return encoding
         self._warn_once(f"Some inputs are longer than the model's {limit} tokens, and are cut short.")
         return self.tokenizer(*texts, truncation=True, max_length=limit)

@@ -1,6 +1,6 @@
 """TFCD round a model that it does not know."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Sized
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any, Self
@@ -9,17 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm.auto import tqdm
 
-from hf_camib.example import STREAMS, Example, Labels, as_example
+from hf_camib.example import STREAMS, Example, Labels, each_example, is_single
+from hf_camib.runtime import fingerprint
 from hf_camib.runtime.batching import windows
 from hf_camib.runtime.errors import InputError, error_context
 from hf_camib.runtime.logging import is_main_process, logger
-from hf_camib.tfcd.calibration import CALIBRATION_FILE, Calibration, CalibrationReport, StoredOutputs
+from hf_camib.tfcd.calibration import Calibration, CalibrationReport, StoredOutputs
 from hf_camib.tfcd.classifier import TextClassifier
 from hf_camib.tfcd.config import TFCDConfig
 from hf_camib.tfcd.fitting import absent_classes, fit_corrections
 from hf_camib.tfcd.masking import Masker, masker_for, run_distinct, text_of
-
-Examples = Iterable[str | Mapping[str, Any]] | str | Mapping[str, Any]
 
 WINDOW = 1024
 PLAIN_MASK = "_"  # For a model with no mask token: a gap, with no sentiment of its own.
@@ -51,8 +50,8 @@ class TFCD:
         aligned: Iterable[str] = STREAMS,
     ) -> None:
         if isinstance(model, str | Path):
-            calibration = calibration or Calibration.from_pretrained(model)
-            model = TextClassifier.from_pretrained(model, tokenizer)
+            source, model = model, TextClassifier.from_pretrained(model, tokenizer)
+            calibration = calibration or _saved_calibration(source, model)
         if not callable(model):
             raise InputError(f"TFCD wraps a model, its name or a function, but got {type(model).__name__}.")
         if calibration:
@@ -72,13 +71,13 @@ class TFCD:
         else:
             self._masker = masker_for(self.config, self.mask_token, aligned)
 
-    def __call__(self, examples: Examples) -> NDArray:
+    def __call__(self, examples: Any) -> NDArray:
         """The debiased (rows, width) logits or scores of examples, in their order."""
         calibration = self._calibrated()
         debiased = [calibration.apply(self._run, window).outputs for window, _ in _example_windows(examples)]
         return np.concatenate([np.empty((0, len(calibration.label_bias))), *debiased])
 
-    def calibrate(self, examples: Examples, *, outputs: Any = None) -> CalibrationReport:
+    def calibrate(self, examples: Any, *, outputs: Any = None) -> CalibrationReport:
         """Choose the weights on labelled examples that the model was not trained on, and set `calibration`.
 
         `outputs` are the model's logits for the examples, if the caller already has them.
@@ -94,33 +93,35 @@ class TFCD:
         )
         return report
 
-    def evaluate(self, examples: Examples, *, outputs: Any = None) -> tuple[CalibrationReport, NDArray]:
+    def evaluate(self, examples: Any, *, outputs: Any = None) -> tuple[CalibrationReport, NDArray]:
         """The calibration's report on other labelled examples, and their debiased outputs."""
         calibration = self._calibrated()
         stored = self._collect(examples, outputs, label_bias=False)  # That bias is a constant, and is known by now.
         return calibration.report.on(stored), calibration.debias(stored.outputs, stored.word_outputs)
 
-    def collect(self, examples: Examples, *, outputs: Any = None) -> StoredOutputs:
+    def collect(self, examples: Any, *, outputs: Any = None) -> StoredOutputs:
         """Run the model on labelled examples and their counterfactuals, for fitting or for `CalibrationReport.on`."""
         return self._collect(examples, outputs, self.config.label_bias)
 
     def save_pretrained(self, folder: str | Path) -> None:
         """Write the calibration to `tfcd.json`, beside the model and tokenizer if they are Hugging Face's."""
-        self._calibrated().save_pretrained(folder)
+        calibration = self._calibrated()
+        calibration.save_pretrained(folder)
         if isinstance(self._model, TextClassifier):
+            fingerprint.attach(self._model.model, tfcd=calibration.to_dict())  # Pipelines read it from the config.
             self._model.model.save_pretrained(folder)
             self._model.tokenizer.save_pretrained(folder)
 
     @classmethod
     def from_pretrained(cls, source: str | Path, model: Any = None, tokenizer: Any = None, **hub_options: Any) -> Self:
         """Load from a folder or a Hub id. The saved model is loaded too, unless `model` is given, as a function is."""
-        if (calibration := Calibration.from_pretrained(source, **hub_options)) is None:
-            raise InputError(f"{source} has no {CALIBRATION_FILE}. Calibrate the model, and save it.")
         if model is None:
             try:
                 model = TextClassifier.from_pretrained(source, tokenizer, **hub_options)
             except InputError as error:
                 raise InputError(f"{error} If the calibration is a function's, pass that as model=.") from error
+        if (calibration := _saved_calibration(source, model, **hub_options)) is None:
+            raise InputError(f"{source} has no TFCD calibration for its weights. Calibrate the model, and save it.")
         return cls(model, tokenizer, calibration=calibration)
 
     def _calibrated(self) -> Calibration:
@@ -131,16 +132,16 @@ class TFCD:
     def _run(self, examples: list[Example]) -> NDArray:
         return _checked_outputs(self._model(examples), len(examples), self.labels)
 
-    def _collect(self, examples: Examples, outputs: Any, label_bias: bool) -> StoredOutputs:
+    def _collect(self, examples: Any, outputs: Any, label_bias: bool) -> StoredOutputs:
         given = None if outputs is None else _checked_outputs(outputs, len(outputs), self.labels)
         hide_all = Masker(masking="all", mask_token=self.mask_token)
         parts: list[list[NDArray]] = []
         targets: list[float] = []
         masked: list[bool] = []
-        total = len(examples) if isinstance(examples, Sized) else None
+        total = len(examples) if isinstance(examples, Sized) and not is_single(examples) else None
         disable = None if is_main_process() else True
         with tqdm(desc="TFCD", total=total, unit="row", leave=False, disable=disable) as bar:
-            for window, window_labels in _example_windows(examples):
+            for window, window_labels in _example_windows(examples, self.labels):
                 start, end = len(targets), len(targets) + len(window)
                 if given is not None and len(given) < end:
                     raise InputError(f"outputs has {len(given)} rows, but there are more examples than that.")
@@ -152,7 +153,7 @@ class TFCD:
                 known = None if given is None else given[start:end]
                 parts.append(run_distinct(self._run, window, cleaned, word, blank, outputs=known))
                 labels = self.labels or _numbered_classes(parts[0][0].shape[1])
-                targets += [_target(label, labels, row) for row, label in enumerate(window_labels, start + 1)]
+                targets += [_target(label, labels, row) for row, label in enumerate(window_labels, start)]
                 bar.update(len(window))
         if not targets:
             raise InputError("TFCD needs labelled rows, but got none.")
@@ -172,15 +173,17 @@ class TFCD:
         )
 
 
-def _example_windows(examples: Examples) -> Iterator[tuple[list[Example], list[Any]]]:
+def _saved_calibration(source: str | Path, model: Any, **hub_options: Any) -> Calibration | None:
+    if isinstance(model, TextClassifier) and hasattr(model.model.config, "tfcd"):
+        saved = fingerprint.current(model.model, "tfcd")
+        return Calibration.from_dict(saved) if saved else None
+    return Calibration.from_pretrained(source, **hub_options)
+
+
+def _example_windows(examples: Any, labels: Labels | None = None) -> Iterator[tuple[list[Example], list[Any]]]:
     """Checked examples a window at a time, and apart from them their labels, which the model must not see."""
-    rows = [examples] if isinstance(examples, str | Mapping) else examples
-    for window in windows(enumerate(rows, start=1), WINDOW):
-        checked = []
-        for number, row in window:
-            with error_context(f"Row {number}"):
-                checked.append(as_example(row))
-        yield checked, [example.pop("label", None) for example in checked]
+    for window in windows(each_example(examples, labels), WINDOW):
+        yield window, [example.pop("label", None) for example in window]
 
 
 def _checked_outputs(outputs: Any, rows: int, labels: Labels | None) -> NDArray:
@@ -201,10 +204,10 @@ def _checked_outputs(outputs: Any, rows: int, labels: Labels | None) -> NDArray:
     return outputs
 
 
-def _target(label: Any, labels: Labels, number: int) -> float:
+def _target(label: Any, labels: Labels, position: int) -> float:
     if label is None:
-        raise InputError(f"Row {number} has no 'label'. Calibration needs rows like {{'text': ..., 'label': ...}}.")
-    with error_context(f"Row {number}"):
+        raise InputError(f"Input {position} has no 'label'. Calibration needs rows like {{'text': ..., 'label': ...}}.")
+    with error_context(f"Input {position}"):
         return labels.encode(label)
 
 
