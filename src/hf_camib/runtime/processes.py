@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
+from accelerate import PartialState
+from accelerate.utils import gather_object
 from torch import distributed
 
 from hf_camib.runtime.batching import windows
@@ -18,18 +20,17 @@ def map_across_processes(work: Callable[[Sequence[T]], Iterable[R]], items: Sequ
     """Every process calls this with the same items and gets all the results, in order. Each item is worked once."""
     if not _is_joined():
         return list(work(items))
-    count, rank = distributed.get_world_size(), distributed.get_rank()
-    share: list[R] | InputError
-    try:
-        share = list(work(items[rank::count]))
-    except InputError as error:
-        share = error  # Passed round, so that no process waits for one that has failed.
-    shares: list = [None] * count
-    distributed.all_gather_object(shares, share)
-    for found in shares:
-        if isinstance(found, InputError):
-            raise found
-    return [shares[index % count][index // count] for index in range(len(items))]
+    results: list[R | InputError]
+    with PartialState().split_between_processes(list(items)) as share:
+        try:
+            results = list(work(share))
+        except InputError as error:
+            results = [error]  # Gathered too, so that no process waits for one that has failed.
+    gathered = gather_object(results)
+    for result in gathered:
+        if isinstance(result, InputError):
+            raise result
+    return gathered
 
 
 def stream_across_processes(work: Callable[[Iterable[T]], Iterable[R]], items: Iterable[T]) -> Iterator[R]:
