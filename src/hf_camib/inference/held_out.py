@@ -1,64 +1,104 @@
-"""Finds the rows that a checkpoint held out, when it is given the data that it was trained on."""
+"""Reads data for a trained model as its run did, and keeps the rows that it has met out of held-out scores."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import fields, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from hf_camib.data.arguments import DataArguments
 from hf_camib.data.benchmarks import BENCHMARKS
 from hf_camib.data.loading import load_corpus, names_a_table, rows_of
+from hf_camib.data.manifest import SPLIT_FILE, Manifest, row_key
 from hf_camib.data.parquet import is_converted
-from hf_camib.data.tables import Row, TableOptions, read_rows
+from hf_camib.data.tables import Row, read_rows
+from hf_camib.data.tables.records import read_records
 from hf_camib.data.tables.sources import open_source
-from hf_camib.model.configuration import CamibConfig
+from hf_camib.example import Example, Labels, each_example
 from hf_camib.runtime.errors import InputError
-from hf_camib.runtime.flags import pick
-from hf_camib.runtime.logging import logger
+
+_LOCATION = ("dataset", "data_dir")
 
 
-def rows_for(config: CamibConfig, data: DataArguments, split: str | None, labelled: bool) -> Iterator[Row]:
-    """The rows of `split`, or all rows. Where the run chose a fold or drew its own split, they are that run's."""
-    labels, record = config.labels if labelled else None, config.record if split else None
+def manifest_of(model: Any) -> Manifest:
+    """The manifest of a model that was trained in this process, or else the one in its folder."""
+    if not hasattr(model, "manifest"):
+        model.manifest = Manifest.from_pretrained(model.name_or_path)
+    return model.manifest
+
+
+def recording_calibration(model: Any, examples: Iterable[Example]) -> Iterator[Example]:
+    """Pass the examples on, and then note them in the model's manifest."""
+    keys = []
+    for example in examples:
+        keys.append(row_key(example))
+        yield example
+    model.manifest = manifest_of(model).with_calibration(keys)
+
+
+def rows_for(
+    model: Any, data: DataArguments, split: str | None, labelled: bool, labels: Labels | None = None
+) -> Iterator[Row]:
+    """All rows, or those that may count as `split`. `labels` are for a model whose config has none."""
+    if not hasattr(model, "config"):
+        from types import SimpleNamespace
+
+        model = SimpleNamespace(config=model, name_or_path=model.name_or_path)
+    labels = (labels or model.config.labels) if labelled else None
+    manifest, record = manifest_of(model), getattr(model.config, "record", None) or {}
+    options = manifest.options or record.get("settings", {})
+    is_same = options.get("dataset") in (data.dataset, Path(data.dataset).stem, Path(data.dataset).resolve().name)
+    if split and is_same and "train" not in manifest.rows and record.get("data", {}).get("made_split"):
+        manifest = _redrawn(model, _as_trained(DataArguments(dataset=data.dataset), options, is_same)) or manifest
+    data = _as_trained(data, options, is_same)
     if names_a_table(data):
-        if record and split and (drawn := _drawn_rows(config, record, data, split, labelled)):
-            typed = {name: value for name, value in vars(data).items() if value != getattr(DataArguments, name)}
-            options = replace(data, **_table_options(record) | typed)
-            return read_rows(data.dataset, options, labels=labels, split="train", places=drawn)
-        return read_rows(data.dataset, data, labels=labels, split=split)
-    is_chosen = data.fold is not None or data.subset is not None or (data.data_dir and is_converted(data.data_dir))
-    if record and record["data"]["name"] == data.dataset and data.dataset in BENCHMARKS and not is_chosen:
-        data = replace(data, fold=record["settings"].get("fold"), subset=record["settings"].get("subset"))
-    corpus = load_corpus(data)
-    if record and record["data"]["name"] == corpus.name and record["data"]["fingerprint"] != corpus.fingerprint:
-        logger.warning(
-            f"The model was trained on another copy or split of {corpus.name}, and may have seen these rows."
-        )
-    return rows_of(corpus, labels, split)
+        rows = _table_rows(data, labels, split, was_drawn=split in manifest.drawn)
+    else:
+        rows = rows_of(load_corpus(data), labels, split)
+    return manifest.select(rows, split, lambda row: row.example) if split else rows
 
 
-def _table_options(record: dict[str, Any]) -> dict[str, Any]:
-    return asdict(pick(TableOptions, record["settings"]))
+def _as_trained(data: DataArguments, options: Mapping[str, Any], is_same: bool) -> DataArguments:
+    """Fill in the flags that the run had and the user left out. Other data gets only those that can apply to it."""
+    unset = [one.name for one in fields(data) if getattr(data, one.name) == one.default and one.name not in _LOCATION]
+    kept = {name: options[name] for name in unset if options.get(name) is not None}
+    selection = {name: kept.pop(name, None) for name in ("fold", "subset")}
+    general = {name: kept.pop(name) for name in kept.keys() & {"context_turns"}}
+    if names_a_table(data):
+        columns = {name: kept.pop(name) for name in list(kept) if name.endswith("_column")}
+        data = replace(data, **kept) if is_same else data
+        names = ["", *next(open_source(data.dataset, data).tables[0].records(), (0, {}))[1]] if columns else []
+        general |= {name: column for name, column in columns.items() if column in names}
+    elif is_same and data.dataset in BENCHMARKS and selection.keys() <= {*unset}:
+        general |= {} if data.data_dir and is_converted(data.data_dir) else selection
+    return replace(data, **general)
 
 
-def _drawn_rows(
-    config: CamibConfig, record: dict[str, Any], data: DataArguments, split: str, labelled: bool
-) -> set[str] | None:
-    """Which of this table's training rows the run drew for `split`, if it did."""
-    names = (data.dataset, Path(data.dataset).stem, Path(data.dataset).resolve().name)
-    if not record["data"]["made_split"] or record["data"]["name"] not in names:
-        return None
-    as_trained = DataArguments(dataset=data.dataset, **_table_options(record))
-    with suppress(InputError):  # Then it is another table of the same name.
-        if (
-            not labelled
-            and split == "test"
-            and any(one.split == split for one in open_source(data.dataset, data).tables)
-        ):
-            return None  # A test file with no labels is there to be predicted.
-        corpus = load_corpus(as_trained, config.task, config.labels)
-        if corpus.fingerprint == record["data"]["fingerprint"] and split in corpus.drawn:
-            logger.info(f"The model was trained on {corpus.name}, so only that run's {split} rows are read.")
-            return corpus.drawn[split]
+def _table_rows(data: DataArguments, labels: Labels | None, split: str | None, was_drawn: bool) -> Iterator[Row]:
+    """A split that the table lacks, and that the run drew, lies among the table's training rows."""
+    rows = read_rows(data.dataset, data, labels=labels, split=split)
+    try:
+        return chain([next(rows)], rows)
+    except InputError:
+        if not was_drawn:
+            raise
+    return read_rows(data.dataset, data, labels=labels, split="train")
+
+
+def _redrawn(model: Any, data: DataArguments) -> Manifest | None:
+    """For a checkpoint with no manifest, given the very table that its run drew a split from."""
+    record, listed = model.config.record, Path(model.name_or_path, SPLIT_FILE)
+    with suppress(InputError, FileNotFoundError):  # Then it is another table of the same name.
+        corpus = load_corpus(data, model.config.task, model.config.labels)
+        splits = {name: list(each_example(part)) for name, part in corpus.splits.items()}
+        if corpus.fingerprint != record["data"]["fingerprint"]:
+            # An earlier release drew other splits, and listed them by id.
+            by_id = {example["id"]: example for part in splits.values() for example in part}
+            ids = {row["id"].removeprefix("'"): row["split"] for _, row in read_records(listed)}
+            if not ids.keys() <= by_id.keys():
+                return None
+            splits = {name: [by_id[id_] for id_, split in ids.items() if split == name] for name in splits}
+        rows = {name: list(map(row_key, part)) for name, part in splits.items()}
+        return Manifest(rows, drawn=tuple(corpus.drawn), complete="model_name_or_path" not in record["settings"])
     return None

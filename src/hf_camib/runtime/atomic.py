@@ -7,6 +7,8 @@ from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from hf_camib.runtime.errors import writing_to
+
 STAGING_PREFIX = ".saving-"
 
 
@@ -14,7 +16,7 @@ STAGING_PREFIX = ".saving-"
 def staging_for(folder: str | PathLike[str]) -> Iterator[Path]:
     """A scratch folder whose entries move into `folder` once all are written, so that a failure changes nothing."""
     Path(folder).mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=STAGING_PREFIX, dir=folder) as stage:
+    with writing_to(folder), TemporaryDirectory(prefix=STAGING_PREFIX, dir=folder) as stage:
         yield Path(stage)
         for entry in Path(stage).iterdir():
             target = Path(folder, entry.name)

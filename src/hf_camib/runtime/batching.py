@@ -1,13 +1,15 @@
 """Batches that waste little on padding, for running a model over rows in bounded memory."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 from hf_camib.runtime.errors import InputError
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+WINDOW_BYTES = 128 * 2**20
+_BYTES_PER_CHARACTER = 64  # Once split into words and tokenised.
 
 
 def in_length_order(
@@ -34,10 +36,32 @@ def in_length_order(
     return [results[index] for index in range(len(items))]
 
 
-def windows(iterable: Iterable[T], size: int) -> Iterator[list[T]]:
-    """Consecutive lists of `size` items, the last perhaps shorter, read only as they are asked for."""
+def windows(iterable: Iterable[T], size: int, weigh: Callable[[T], int] | None = None) -> Iterator[list[T]]:
+    """Consecutive lists of up to `size` items, read lazily. With `weigh`, a list also ends at `WINDOW_BYTES`."""
     if size < 1:
         raise InputError(f"The window size must be at least 1, but is {size}.")
-    iterator = iter(iterable)
-    while window := list(islice(iterator, size)):
+    window: list[T] = []
+    weight = 0
+    for item in iterable:
+        window.append(item)
+        weight += weigh(item) if weigh else 0
+        if len(window) == size or weight >= WINDOW_BYTES:
+            yield window
+            window, weight = [], 0
+    if window:
         yield window
+
+
+def footprint(value: Any) -> int:
+    """Roughly the bytes that an example, or a row that holds one, takes while it is encoded."""
+    if isinstance(value, str):
+        return _BYTES_PER_CHARACTER * len(value)
+    if isinstance(value, bytes | bytearray):
+        return len(value)
+    if isinstance(value, list | tuple):
+        return 32 * len(value) if value and isinstance(value[0], int | float) else sum(map(footprint, value))
+    if isinstance(value, Mapping):
+        return sum(map(footprint, value.values()))
+    if hasattr(value, "example"):
+        return footprint(value.example)
+    return getattr(value, "nbytes", 0) or 4 * getattr(value, "width", 0) * getattr(value, "height", 0)

@@ -1,10 +1,17 @@
 """Errors that the user can put right."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
+from os import PathLike
 
 from safetensors import SafetensorError
+
+# As the system words it, and then as torch.save does.
+_DISK_FULL = re.compile(
+    r"No space left|not enough space on the disk|quota exceeded|File too large|file write failed|unexpected pos \d+"
+)
 
 
 class InputError(ValueError):
@@ -41,3 +48,16 @@ def loading(what: str, name: object) -> Iterator[None]:
         raise InputError(
             f"Cannot load the {what} {name}: check its name, its files and the network. {reason}"
         ) from error
+
+
+@contextmanager
+def writing_to(folder: str | PathLike[str]) -> Iterator[None]:
+    """Turn the libraries' many ways of reporting a full disk into one message."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # tokenizers raises the base class.
+        if not _DISK_FULL.search(f"{error} {error.__context__}"):
+            raise
+        raise InputError(f"No space left to write {folder}. Free some, and repeat the command.") from error

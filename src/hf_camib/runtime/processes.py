@@ -7,7 +7,7 @@ from accelerate import PartialState
 from accelerate.utils import gather_object
 from torch import distributed
 
-from hf_camib.runtime.batching import windows
+from hf_camib.runtime.batching import footprint, windows
 from hf_camib.runtime.errors import InputError
 
 T = TypeVar("T")
@@ -38,7 +38,7 @@ def stream_across_processes(work: Callable[[Iterable[T]], Iterable[R]], items: I
     if not _is_joined():
         yield from work(items)
         return
-    for window in windows(items, _WINDOW_A_PROCESS * distributed.get_world_size()):
+    for window in windows(items, _WINDOW_A_PROCESS * distributed.get_world_size(), footprint):
         yield from map_across_processes(work, window)
 
 

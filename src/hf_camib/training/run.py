@@ -11,7 +11,9 @@ from transformers import TrainerCallback, TrainingArguments, set_seed
 
 from hf_camib.data.corpus import Corpus
 from hf_camib.data.loading import load_corpus
+from hf_camib.data.manifest import Manifest, row_key
 from hf_camib.data.tables import write_records
+from hf_camib.example import each_example
 from hf_camib.hub import saving
 from hf_camib.inference.predictor import Predictor
 from hf_camib.runtime.atomic import staging_for
@@ -148,6 +150,9 @@ def save(run: Run, trainer: CamibTrainer, scored: Scored, with_model: bool = Tru
             ids = ({"id": id_, "split": name} for name, part in corpus.splits.items() for id_ in part["id"])
             write_records(stage / SPLIT_FILE, ids)
         if with_model:
+            keys = {name: list(map(row_key, each_example(part))) for name, part in corpus.splits.items()}
+            options = vars(run.settings.data) | corpus.selection | {"dataset": corpus.name, "data_dir": None}
+            Manifest(keys, options, tuple(corpus.drawn), complete=True).save(stage)
             saving.save_checkpoint(model, run.predictor.processor, stage, name=run.folder.path.resolve().name)
         for replaced in (RESULTS_FILE, SPLIT_FILE):
             (run.folder.path / replaced).unlink(missing_ok=True)
