@@ -6,15 +6,13 @@ from base64 import b64decode
 import numpy as np
 import pytest
 from scipy import stats
-from sklearn.linear_model import RidgeCV
-from sklearn.preprocessing import StandardScaler
 
 from hf_camib import Labels
 from hf_camib.inference.predictor import Predictor
 from hf_camib.studies import study
+from hf_camib.studies.arms import StudyArguments, plan_arms
 from hf_camib.studies.diagnostics import linear_probe, telling_words
 from hf_camib.studies.findings import paired_bootstrap
-from hf_camib.studies.plan import StudyArguments, plan_arms
 from hf_camib.studies.search import SPACE
 from tests import tiny
 from tests.tiny import command
@@ -138,17 +136,13 @@ def test_the_interval_of_three_seeds_seldom_finds_a_difference_that_is_not_there
     assert 0.02 < np.mean([found["low"] * found["high"] > 0 for found in map(paired_bootstrap, draws)]) < 0.09
 
 
-def test_the_probe_is_scikit_learns_ridge():
+def test_the_probe_reads_a_label_that_the_features_hold_and_no_other():
     random = np.random.default_rng(0)
-    features, unseen = random.normal(3, 2, size=(2, 60, 20))
-    targets = features[:, 0] + random.normal(size=60)
-    scaler = StandardScaler().fit(features)
-    expected = (
-        RidgeCV(np.logspace(-2, 4, 13)).fit(scaler.transform(features), targets).predict(scaler.transform(unseen))
-    )
-    np.testing.assert_allclose(
-        linear_probe(features, targets, unseen, Labels(range=(-9, 9)))[:, 0], expected, atol=1e-6
-    )
+    features, unseen = random.normal(3, 2, size=(2, 200, 20))
+    scores = linear_probe(features, features[:, 0], unseen, Labels(range=(-9, 9)))
+    np.testing.assert_allclose(scores[:, 0], unseen[:, 0], atol=0.01)
+    logits = linear_probe(features, random.integers(2, size=200), unseen, Labels(names=("no", "yes")))
+    assert np.abs(logits - 0.5).mean() < 0.1
 
 
 def test_a_planted_word_is_the_most_telling():

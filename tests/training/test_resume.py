@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from transformers import Trainer
 
 from hf_camib import CamibProcessor, CamibTrainer
-from hf_camib.training import checkpoints, run
+from hf_camib.training import run, trainer
 from tests import tiny
 from tests.tiny import command
 
@@ -51,7 +51,7 @@ def unbroken(request, reviews, quick, tmp_path_factory):
         (Trainer, "training_step", 2),
         (Trainer, "training_step", 12),
         (Trainer, "_save_optimizer_and_scheduler", 2),
-        (checkpoints, "mark_complete", 3),
+        (trainer, "mark_complete", 3),
         (run, "score_run", 1),
         (CamibProcessor, "save_pretrained", 4),
     ],
@@ -136,7 +136,7 @@ def test_overwriting_spares_a_checkpoints_folder_that_no_run_made(reviews, quick
 
 def test_a_settings_file_names_the_repository(reviews, quick, tmp_path, monkeypatch):
     published = []
-    monkeypatch.setattr(run.hub, "publish", lambda model, processor, repo_id, **options: published.append(repo_id))
+    monkeypatch.setattr(run.saving, "publish", lambda model, processor, repo_id, **options: published.append(repo_id))
     (tmp_path / "flags.json").write_text('{"push_to_hub": true, "hub_model_id": "org/wanted", "hub_token": "any"}')
     command(
         "train", "--dataset", reviews, "--output_dir", tmp_path / "run", *quick, "--settings", tmp_path / "flags.json"

@@ -12,7 +12,7 @@ def train(parser: FlagParser) -> None:
 
 
 def study(parser: FlagParser) -> None:
-    from hf_camib.studies.plan import StudyArguments
+    from hf_camib.studies.arms import StudyArguments
     from hf_camib.studies.study import run_study
     from hf_camib.training.arguments import FLAG_GROUPS
 

@@ -7,6 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from sklearn.linear_model import RidgeCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 from hf_camib.example import Example, Labels, context_words_of, words_of
 from hf_camib.inference.predictor import Predictor
@@ -73,17 +76,8 @@ def _disentangled(predictor: Predictor, examples: list[Example]) -> tuple[NDArra
 def linear_probe(features: NDArray, targets: NDArray, unseen: NDArray, labels: Labels) -> NDArray:
     """Ridge regression's outputs on `unseen`, with the strength that has the least leave-one-out error."""
     wanted = targets[:, None] if labels.is_regression else np.eye(len(labels.names))[targets]
-    centre, spread, mean = features.mean(0), features.std(0) + 1e-8, wanted.mean(0)
-    left, values, right = np.linalg.svd((features - centre) / spread, full_matrices=False)
-    projected = left.T @ (wanted - mean)
-
-    def left_out_error(strength: float) -> float:
-        kept = values**2 / (values**2 + strength)
-        leverage = left**2 @ kept + 1 / len(features)
-        return np.square((wanted - mean - left @ (kept[:, None] * projected)) / (1 - leverage)[:, None]).sum()
-
-    strength = min(_RIDGE_STRENGTHS, key=left_out_error)
-    return (unseen - centre) / spread @ right.T @ ((values / (values**2 + strength))[:, None] * projected) + mean
+    probe = make_pipeline(StandardScaler(), RidgeCV(_RIDGE_STRENGTHS)).fit(features, wanted)
+    return probe.predict(unseen).reshape(len(unseen), -1)
 
 
 def _blanked(example: Example, name: str, predictor: Predictor) -> dict[str, Any]:
@@ -96,12 +90,12 @@ def _blanked(example: Example, name: str, predictor: Predictor) -> dict[str, Any
 def _shuffled(examples: list[Example], name: str, predictor: Predictor) -> list[dict[str, Any]]:
     """Each row with another row's `name`. Aligned streams are stretched to the words that they then go with."""
     order = random.Random(0).sample(examples, len(examples))
-    lender_of = {id(example): lender for example, lender in zip(order, order[1:] + order[:1], strict=True)}
+    donor_of = {id(example): donor for example, donor in zip(order, order[1:] + order[:1], strict=True)}
     aligned = [stream for stream, shape in predictor.processor.stream_shapes.items() if shape["aligned"]]
     rows = []
     for example in examples:
         keys = ("text", "words", "context") if name == "text" else (name,)
-        row: Any = {**example, **{key: lender_of[id(example)].get(key) for key in keys}}
+        row: Any = {**example, **{key: donor_of[id(example)].get(key) for key in keys}}
         count = len(words_of(row))
         for stream in aligned:
             if row.get(stream) is not None and (stream == name or name == "text"):

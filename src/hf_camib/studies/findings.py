@@ -12,8 +12,8 @@ from scipy import stats
 from hf_camib.data.tables.records import read_records
 from hf_camib.example import Labels
 from hf_camib.metrics import score
-from hf_camib.studies.plan import Arm
-from hf_camib.training.run_folder import PREDICTIONS_FILE, RESULTS_FILE
+from hf_camib.studies.arms import Arm
+from hf_camib.training.folder import PREDICTIONS_FILE, RESULTS_FILE
 
 EVIDENCE_FILE = "evidence.json"
 _RESAMPLES = 2000

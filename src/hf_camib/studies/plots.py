@@ -11,9 +11,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from hf_camib.metrics import probabilities
+from hf_camib.studies.arms import Arm
 from hf_camib.studies.diagnostics import MASK_BINS
 from hf_camib.studies.findings import Findings
-from hf_camib.studies.plan import Arm
 from hf_camib.tfcd.fitting import GRID
 
 # Labels come from users: a dollar sign starts no formula, and the browser draws the glyphs of any script.

@@ -12,11 +12,10 @@ from hf_camib.data.loading import load_corpus
 from hf_camib.runtime.errors import InputError, NonFiniteLossError, require_extra
 from hf_camib.runtime.flags import flag
 from hf_camib.runtime.logging import logger
-from hf_camib.studies.plan import BETAS, LAMBDAS
+from hf_camib.studies.arms import BETAS, LAMBDAS
 from hf_camib.training.arguments import Settings
-from hf_camib.training.identity import identity_of
+from hf_camib.training.folder import describe_changes, identity_of
 from hf_camib.training.run import fit, prepare
-from hf_camib.training.run_folder import describe_changes
 
 SPACE: dict[str, tuple[float, ...]] = {
     "batch_size": (8, 16, 32, 64, 128, 256),

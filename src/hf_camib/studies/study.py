@@ -13,16 +13,15 @@ from hf_camib.example import STREAMS, words_of
 from hf_camib.runtime.atomic import staging_for
 from hf_camib.runtime.errors import InputError, require_extra
 from hf_camib.runtime.logging import is_main_process, logger
+from hf_camib.studies.arms import Arm, StudyArguments, plan_arms
 from hf_camib.studies.diagnostics import diagnose, telling_words
 from hf_camib.studies.findings import EVIDENCE_FILE, Findings
-from hf_camib.studies.plan import Arm, StudyArguments, plan_arms
 from hf_camib.studies.published import published_figures
 from hf_camib.studies.tfcd_ablations import ablate_tfcd
 from hf_camib.training.arguments import Settings
-from hf_camib.training.identity import identity_of
+from hf_camib.training.folder import RESULTS_FILE, describe_changes, identity_of
 from hf_camib.training.rows import EXTRACTOR_FLAGS, choose_rows
 from hf_camib.training.run import fit, prepare, save
-from hf_camib.training.run_folder import RESULTS_FILE, describe_changes
 from hf_camib.training.scoring import score_run
 
 _INSTEAD = {

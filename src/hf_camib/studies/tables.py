@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from hf_camib.studies.arms import Arm
 from hf_camib.studies.findings import Findings, mean_metrics
-from hf_camib.studies.plan import Arm
 
 
 @dataclass

@@ -9,17 +9,19 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from transformers import TrainingArguments
 
 from hf_camib.data.arguments import DataArguments
 from hf_camib.data.parquet import converted_name
 from hf_camib.example import MODALITIES, STREAMS, TASKS, Labels
+from hf_camib.metrics import score
 from hf_camib.model.configuration import VARIANTS
+from hf_camib.runtime import ranges
 from hf_camib.runtime.errors import InputError
 from hf_camib.runtime.flags import flag, pick
 from hf_camib.tfcd.arguments import TFCDArguments
-from hf_camib.training.flag_checks import check_flags, check_metric
 from hf_camib.training.recipes import LORA_LEARNING_RATE, recipe_for
 
 
@@ -73,6 +75,19 @@ _NOT_THE_EXPERIMENT = re.compile(
     r"output_dir|data_dir|settings|overwrite|dry_run|push_to_hub|hub_.*|report_to|run_name|disable_tqdm|log_.*"
     r"|logging_.*|save_.*|resume_from_checkpoint|dataloader_num_workers|bundle_extractors"
 )
+_RANGES = {
+    name: allowed
+    for allowed, names in {
+        ranges.POSITIVE: "num_train_epochs",
+        ranges.NON_NEGATIVE: "learning_rate head_learning_rate weight_decay lambda1 lambda2 beta",
+        ranges.COUNT: "seed patience num_interventions max_length",
+        ranges.POSITIVE_COUNT: "batch_size per_device_train_batch_size per_device_eval_batch_size "
+        "gradient_accumulation_steps fusion_size lora_rank",
+        ranges.DROPOUT_RATE: "dropout modality_dropout",
+        ranges.FRACTION: "train_fraction",
+    }.items()
+    for name in names.split()
+}
 
 
 class Settings:
@@ -96,7 +111,7 @@ class Settings:
         self.values = recipe | self.given
         self.rows, self.model = pick(RowArguments, self.values), pick(ModelArguments, self.values)
         self.run, self.tfcd = pick(RunArguments, self.values), pick(TFCDArguments, self.values).config()
-        check_flags(self.given)
+        _check_flags(self.given)
 
     @property
     def experiment(self) -> dict[str, Any]:
@@ -111,7 +126,7 @@ class Settings:
         return Path(self.values.get("output_dir") or default)
 
     def training_arguments(self, labels: Labels, checkpoint_dir: Path) -> TrainingArguments:
-        check_metric(self.values.get("metric_for_best_model"), labels)
+        _check_metric(self.values.get("metric_for_best_model"), labels)
         evaluation = self.values.get("eval_strategy", "epoch")
         logging_steps = self.values.get("logging_steps", 100)
         defaults: dict[str, Any] = {
@@ -130,9 +145,9 @@ class Settings:
             defaults["bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"] = True
         if self.run.batch_size is not None:
             shares = int(os.environ.get("WORLD_SIZE", "1")) * self.values.get("gradient_accumulation_steps", 1)
-            if self.run.batch_size < 1 or self.run.batch_size % shares:
+            if self.run.batch_size % shares:
                 raise InputError(
-                    f"--batch_size {self.run.batch_size} must be a positive multiple of {shares}, the number of "
+                    f"--batch_size {self.run.batch_size} must be a multiple of {shares}, the number of "
                     "processes times the accumulation steps."
                 )
             defaults["per_device_train_batch_size"] = self.run.batch_size // shares
@@ -152,3 +167,31 @@ def _read_settings_file(path: str | None) -> dict[str, Any]:
         return dict(json.loads(Path(path).read_bytes()))
     except (TypeError, ValueError) as error:
         raise InputError(f'{path} must hold one JSON object of flags, such as {{"lambda1": 0.5}}. {error}') from error
+
+
+def _check_flags(flags: Mapping[str, Any]) -> None:
+    """Refuse, before any work, the flags that would fail later or give a useless run."""
+    ranges.check_ranges(flags, _RANGES, "--")
+    for name in filter(flags.get, ("prediction_loss_only", "batch_eval_metrics")):
+        raise InputError(f"A run needs its validation metrics, so leave out --{name}.")
+    if "lora_rank" in flags and not flags.get("use_lora"):
+        raise InputError("--lora_rank does nothing without --use_lora.")
+    checkpoint = flags.get("resume_from_checkpoint")
+    if checkpoint and not Path(str(checkpoint), "trainer_state.json").is_file():
+        raise InputError(
+            f"{checkpoint} is not a training checkpoint. To resume a run, repeat its command with no further flag."
+        )
+    if wanted := flags.get("report_to"):
+        from transformers.integrations import get_available_reporting_integrations
+
+        names = {wanted} if isinstance(wanted, str) else set(wanted)
+        if absent := names - {"all", "none", *get_available_reporting_integrations()}:
+            raise InputError(f"--report_to {min(absent)} needs that package. Check its name, and install it.")
+
+
+def _check_metric(name: str | None, labels: Labels) -> None:
+    targets = np.linspace(*labels.range, 4) if labels.range else np.arange(len(labels.names))
+    known = score(targets[:, None] if labels.range else np.eye(len(targets)), targets, labels)
+    metric = str(name).removeprefix("eval_")
+    if name is not None and metric not in known and not metric.startswith("loss"):
+        raise InputError(f"Unknown --metric_for_best_model {name}. Choose from: loss, {', '.join(known)}.")

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from torch import nn
 
-from hf_camib.runtime.errors import InputError
+from hf_camib.runtime.ranges import POSITIVE_COUNT, check_ranges
 
 _QUERY_AND_VALUE = {"query", "value", "query_proj", "value_proj", "q_lin", "v_lin", "q_proj", "v_proj", "q", "v"}
 
@@ -15,8 +15,7 @@ def training_adapters(backbone: nn.Module, rank: int) -> Iterator[None]:
     """Inside, the backbone is frozen but for LoRA adapters on its attention's queries and values."""
     from peft import LoraConfig, LoraModel
 
-    if rank < 1:
-        raise InputError(f"The LoRA rank must be at least 1, but is {rank}.")
+    check_ranges({"lora_rank": rank}, {"lora_rank": POSITIVE_COUNT})
     linear = {name.rpartition(".")[2] for name, layer in backbone.named_modules() if isinstance(layer, nn.Linear)}
     targets = sorted(linear & _QUERY_AND_VALUE) or sorted(linear)
     trainable = [weight for weight in backbone.parameters() if weight.requires_grad]

@@ -67,8 +67,6 @@ def choose_rows(corpus: Corpus, arguments: RowArguments, seed: int, earlier: Cam
     if not arguments.use_context:
         aligned = [name for name in rows.streams if _has_a_row_a_word(rows, name)]
         rows.splits = {name: [without_context(one, aligned) for one in part] for name, part in rows.splits.items()}
-    if not 0 < arguments.train_fraction <= 1:
-        raise InputError(f"--train_fraction must be above 0 and at most 1, but is {arguments.train_fraction}.")
     if arguments.train_fraction < 1:
         train = rows.splits["train"]
         rows.splits["train"] = random.Random(seed).sample(train, max(1, round(len(train) * arguments.train_fraction)))

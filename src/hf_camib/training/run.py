@@ -18,13 +18,11 @@ from hf_camib.hub import saving
 from hf_camib.inference.predictor import Predictor
 from hf_camib.runtime.atomic import staging_for
 from hf_camib.runtime.logging import logger
-from hf_camib.training import checkpoints
 from hf_camib.training.arguments import Settings
 from hf_camib.training.building import build
 from hf_camib.training.callbacks import EarlyStopping, LogEachEpoch
-from hf_camib.training.identity import identity_of
+from hf_camib.training.folder import PREDICTIONS_FILE, RESULTS_FILE, SPLIT_FILE, RunFolder, identity_of, last_complete
 from hf_camib.training.rows import Rows, choose_rows, extract_features, extractor_for, settle_media
-from hf_camib.training.run_folder import PREDICTIONS_FILE, RESULTS_FILE, SPLIT_FILE, RunFolder
 from hf_camib.training.scoring import Scored, score_run
 from hf_camib.training.summaries import print_data, print_scores
 from hf_camib.training.trainer import CamibTrainer
@@ -113,7 +111,7 @@ def fit(run: Run, *callbacks: TrainerCallback) -> CamibTrainer:
     if not continues and arguments.should_save:
         run.folder.begin(identity)
     trainer.accelerator.wait_for_everyone()
-    if last := checkpoints.last_complete(run.folder.checkpoints):
+    if last := last_complete(run.folder.checkpoints):
         logger.info(f"Resuming from {last}")
     trainer.train(resume_from_checkpoint=arguments.resume_from_checkpoint or True)
     # Test is scored in float32, as the pipelines will run the model.

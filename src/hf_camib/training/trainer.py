@@ -20,8 +20,8 @@ from hf_camib.processing.collation import Encoded
 from hf_camib.processing.processor import CamibProcessor
 from hf_camib.runtime.batching import windows
 from hf_camib.runtime.errors import InputError
-from hf_camib.training import checkpoints
 from hf_camib.training.callbacks import Progress, evaluations_since_best
+from hf_camib.training.folder import last_complete, mark_complete, mark_incomplete
 from hf_camib.training.lora import training_adapters
 from hf_camib.training.loss_log import LossLog
 from hf_camib.training.touched_rows import training_touched_rows
@@ -103,7 +103,7 @@ class CamibTrainer(Trainer):
         if not self.train_dataset or not all("label" in row for row in self.train_dataset):
             raise InputError("Training needs a train_dataset in which every example has a 'label'.")
         if resume_from_checkpoint is True:
-            found = checkpoints.last_complete(Path(str(self.args.output_dir)))
+            found = last_complete(Path(str(self.args.output_dir)))
             resume_from_checkpoint = None if found is None else str(found)
         self._training_log = LossLog()
         with ExitStack() as stack:
@@ -204,12 +204,12 @@ class CamibTrainer(Trainer):
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         self._training_log.check(self.accelerator.gather)
         folder = Path(self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
-        checkpoints.unmark(folder)
+        mark_incomplete(folder)
         with self._removing_no_checkpoints():
             super()._save_checkpoint(model, trial)
         self.accelerator.wait_for_everyone()
         if self.args.should_save:
-            checkpoints.mark_complete(folder, self.args.save_total_limit, self.state.best_model_checkpoint)
+            mark_complete(folder, self.args.save_total_limit, self.state.best_model_checkpoint)
         self.accelerator.wait_for_everyone()
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> TrainOutput:

@@ -1,17 +1,22 @@
 """A run's output folder: never overwritten unasked, and resumed only by the run that began it."""
 
+import hashlib
 import json
 import shutil
 from pathlib import Path
 from typing import Any
 
+from hf_camib.data.corpus import Corpus
+from hf_camib.data.manifest import SPLIT_FILE, row_key
+from hf_camib.example import MEDIA
+from hf_camib.runtime.atomic import STAGING_PREFIX, staging_for
 from hf_camib.runtime.errors import InputError
-from hf_camib.training.checkpoints import last_complete
+from hf_camib.training.arguments import Settings
 
 RESULTS_FILE = "results.json"
 PREDICTIONS_FILE = "predictions.csv"
-SPLIT_FILE = "split.csv"
 _WRITTEN = (RESULTS_FILE, PREDICTIONS_FILE, SPLIT_FILE, "README.md", "config.json", "model.safetensors")
+_COMPLETE = "whole"  # Marks a training checkpoint that no kill or full disk has cut short.
 
 
 class RunFolder:
@@ -45,21 +50,52 @@ class RunFolder:
 
     def begin(self, identity: dict[str, Any]) -> None:
         self.clear_checkpoints()
-        fresh = self.path / ".checkpoints"
-        fresh.mkdir(parents=True, exist_ok=True)
-        (fresh / self._identity_file.name).write_text(json.dumps(identity, indent=2))
-        fresh.rename(self.checkpoints)
+        with staging_for(self.path) as stage:
+            (stage / self.checkpoints.name).mkdir()
+            (stage / self._identity_file.relative_to(self.path)).write_text(json.dumps(identity, indent=2))
 
     def clear_checkpoints(self) -> None:
         """Renamed first, so that a kill cannot leave a part of them to be resumed from."""
-        discarded = self.path / ".saving-discarded"
+        discarded = self.path / f"{STAGING_PREFIX}discarded"
         shutil.rmtree(discarded, ignore_errors=True)
         if self.checkpoints.exists():
             self.checkpoints.rename(discarded)
-        for leftover in self.path.glob(".saving-*"):
+        for leftover in self.path.glob(f"{STAGING_PREFIX}*"):
             shutil.rmtree(leftover)
+
+
+def identity_of(settings: Settings, corpus: Corpus) -> dict[str, Any]:
+    """What must be the same for a run, a study or a search to resume."""
+    identity = settings.experiment | {"the data's fingerprint": corpus.fingerprint}
+    columns = [(key, rows[key]) for rows in corpus.splits.values() for key in MEDIA if key in rows.column_names]
+    # The data's fingerprint knows a file by its name alone.
+    files = "".join(row_key({key: cell}) for key, column in columns for cell in column)  # type: ignore[misc]
+    return identity | ({"the media's fingerprint": hashlib.sha256(files.encode()).hexdigest()[:16]} if files else {})
 
 
 def describe_changes(before: dict[str, Any], now: dict[str, Any]) -> str:
     changed = sorted(name for name in before.keys() | now.keys() if before.get(name) != now.get(name))
     return "; ".join(f"{name} was {before.get(name)} and is now {now.get(name)}" for name in changed)
+
+
+def last_complete(folder: Path) -> Path | None:
+    return next(reversed(_complete(folder)), None)
+
+
+def mark_incomplete(checkpoint: Path) -> None:
+    (checkpoint / _COMPLETE).unlink(missing_ok=True)
+
+
+def mark_complete(checkpoint: Path, keep_last: int | None, best: str | None) -> None:
+    """Mark a checkpoint that every process has finished, and only then remove the ones that it makes needless."""
+    older = _complete(checkpoint.parent)
+    (checkpoint / _COMPLETE).touch()
+    for path in older[: max(len(older) - keep_last + 1, 0)] if keep_last else ():
+        if best is None or path.name != Path(best).name:
+            mark_incomplete(path)
+            shutil.rmtree(path)
+
+
+def _complete(folder: Path) -> list[Path]:
+    found = (mark.parent for mark in folder.glob(f"checkpoint-[0-9]*/{_COMPLETE}"))
+    return sorted(found, key=lambda path: int(path.name.removeprefix("checkpoint-")))
