@@ -21,7 +21,7 @@ from typing import Any, Self, TypeVar
 import numpy as np
 import xxhash
 
-from hf_camib.data.splitting import plain_text
+from hf_camib.data.splitting import normalize_text
 from hf_camib.example import MEDIA, STREAMS, Example, has, words_of
 from hf_camib.runtime.digests import file_digest
 from hf_camib.runtime.errors import InputError
@@ -45,7 +45,7 @@ _USES = {
 
 def row_key(example: Example) -> str:
     """The hashes of a row's parts, with spaces between. A recording's is followed by its span, as in `hash@2.0:4.5`."""
-    text = plain_text(" ".join(words_of(example)))
+    text = normalize_text(" ".join(words_of(example)))
     parts = [_hash(text)] if text else []
     parts += [_hash(_finite(example.get(name)).tobytes()) for name in STREAMS if has(example, name)]
     span = f"@{_seconds(example, 'start', 0.0)}:{_seconds(example, 'end', math.inf)}"
@@ -101,7 +101,7 @@ class Manifest:
         """The split that held this row or a near-duplicate, or the first of several."""
         return next(iter(self._splits_of(key)), None)
 
-    def select(self, items: Iterable[T], split: str, example_of: Callable[[T], Any] = lambda item: item) -> Iterator[T]:
+    def select(self, items: Iterable[T], split: str, key_of: Callable[[Any], str] = row_key) -> Iterator[T]:
         """The items that may count as `split`: the run's own, and new ones. The rest are counted and left out.
 
         A published test set may repeat training rows, so the run's own rows are kept, as often as it had them.
@@ -117,7 +117,7 @@ class Manifest:
         allowed = {split} if split == "test" else {split, "calibration"}
         kept, left_out = 0, Counter[str]()
         for item in items:
-            key = row_key(example_of(item)) if self.rows else ""
+            key = key_of(item) if self.rows else ""
             own[key] -= 1
             if own[key] < 0 and (others := [name for name in self._splits_of(key) if name not in allowed]):
                 left_out[others[0]] += 1
@@ -127,8 +127,8 @@ class Manifest:
         counts = ", ".join(f"{left_out[name]} {use}" for name, use in _USES.items() if left_out[name])
         if left_out and not kept:
             raise InputError(
-                f"No {split} rows are left, since the data holds only rows that the model has met: {counts}. Give "
-                "new rows. To score the training rows all the same, pass --split train to `hf-camib evaluate`."
+                f"No {split} rows are left, since the model has met them all: {counts}. Give it new rows, or train a "
+                "new model. `hf-camib evaluate --split train` scores training rows."
             )
         if left_out:
             logger.info(f"Kept {kept} {split} rows, and left out {counts}.")

@@ -12,10 +12,9 @@ from hf_camib.data.benchmarks import BENCHMARKS
 from hf_camib.data.loading import load_corpus, names_a_table, rows_of
 from hf_camib.data.manifest import SPLIT_FILE, Manifest, row_key
 from hf_camib.data.parquet import is_converted
-from hf_camib.data.tables import Row, read_rows
+from hf_camib.data.tables import MissingSplitError, Row, UnlabelledError, column_names, read_rows
 from hf_camib.data.tables.records import read_records
-from hf_camib.data.tables.sources import open_source
-from hf_camib.example import Example, Labels, each_example
+from hf_camib.example import MEDIA, Example, Labels, each_example
 from hf_camib.runtime.errors import InputError
 
 _LOCATION = ("dataset", "data_dir")
@@ -56,7 +55,20 @@ def rows_for(
         rows = _table_rows(data, labels, split, was_drawn=split in manifest.drawn)
     else:
         rows = rows_of(load_corpus(data), labels, split)
-    return manifest.select(rows, split, lambda row: row.example) if split else rows
+    if split is None:
+        return rows
+    known = _keys_under_the_runs_columns(data, options, manifest)
+    return manifest.select(rows, split, lambda row: known.get(row.where) or row_key(row.example))
+
+
+def _keys_under_the_runs_columns(data: DataArguments, options: Mapping[str, Any], manifest: Manifest) -> dict[str, str]:
+    """A training row is still one when it is read from another column, such as that of a cleaned text."""
+    columns = {name: options.get(name) for name in (f"{role}_column" for role in ("text", *MEDIA))}
+    if manifest.rows and any(getattr(data, name) not in (None, column) for name, column in columns.items()):
+        with suppress(InputError):  # Then the table lacks the run's columns.
+            keys = ((row.where, row_key(row.example)) for row in read_rows(data.dataset, replace(data, **columns)))
+            return {where: key for where, key in keys if manifest.split_of(key)}
+    return {}
 
 
 def _as_trained(data: DataArguments, options: Mapping[str, Any], is_same: bool) -> DataArguments:
@@ -68,7 +80,7 @@ def _as_trained(data: DataArguments, options: Mapping[str, Any], is_same: bool) 
     if names_a_table(data):
         columns = {name: kept.pop(name) for name in list(kept) if name.endswith("_column")}
         data = replace(data, **kept) if is_same else data
-        names = ["", *next(open_source(data.dataset, data).tables[0].records(), (0, {}))[1]] if columns else []
+        names = ["", *column_names(data.dataset, data)] if columns else []
         general |= {name: column for name, column in columns.items() if column in names}
     elif is_same and data.dataset in BENCHMARKS and selection.keys() <= {*unset}:
         general |= {} if data.data_dir and is_converted(data.data_dir) else selection
@@ -80,7 +92,7 @@ def _table_rows(data: DataArguments, labels: Labels | None, split: str | None, w
     rows = read_rows(data.dataset, data, labels=labels, split=split)
     try:
         return chain([next(rows)], rows)
-    except InputError:
+    except (MissingSplitError, UnlabelledError):
         if not was_drawn:
             raise
     return read_rows(data.dataset, data, labels=labels, split="train")
