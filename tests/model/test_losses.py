@@ -5,7 +5,7 @@ import pytest
 import torch
 from scipy import special, stats
 
-from hf_camib.model.bottleneck import Bottleneck
+from hf_camib.model.modeling import Bottleneck
 from tests import tiny
 
 
@@ -15,7 +15,7 @@ def gelu(values):
 
 def reference_terms(model, processor, rows):
     config = model.config
-    weights = {name: value.double().numpy() for name, value in model.state_dict().items()}
+    weights = {name.removeprefix("camib."): value.double().numpy() for name, value in model.state_dict().items()}
 
     def linear(name, values):
         return values @ weights[f"{name}.weight"].T + weights.get(f"{name}.bias", 0)
@@ -137,7 +137,10 @@ def test_a_variant_has_its_terms_and_no_unused_weight(variant, terms):
 def test_training_samples_the_bottleneck_with_its_variance():
     torch.manual_seed(0)
     bottleneck = Bottleneck(tiny.model_and_processor(tiny.examples(2))[0].config, 4)
-    samples = bottleneck.sample(torch.full((50000,), 2.0), torch.full((50000,), 9.0).log())
+    for layer, value in ((bottleneck.mean, 2.0), (bottleneck.log_variance, np.log(9))):
+        torch.nn.init.zeros_(layer.weight)
+        torch.nn.init.constant_(layer.bias, value)
+    samples = bottleneck(torch.zeros(5000, 4)).sample
     assert (samples.mean().item(), samples.std().item()) == pytest.approx((2, 3), abs=0.05)
 
 

@@ -35,7 +35,6 @@ def test_what_lies_in_the_padding_does_not_matter():
     expected = model(**batch).logits
     padding = batch["attention_mask"] == 0
     batch["input_ids"][padding], batch["acoustic"][padding], batch["visual"][~batch["visual_mask"]] = 7, 50.0, 50.0
-    del batch["token_index"]
     torch.testing.assert_close(model(**batch).logits, expected)
 
 
@@ -126,9 +125,9 @@ print(AutoModelForSequenceClassification.from_pretrained(".")(**batch).logits.to
 def test_missing_weights_and_newer_formats_are_errors(tmp_path):
     tiny.model_and_processor(tiny.examples(2))[0].save_pretrained(tmp_path)
     weights = load_file(tmp_path / "model.safetensors")
-    del weights["fusion.mix.weight"]
+    del weights["camib.fusion.mix.weight"]
     save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
-    with pytest.raises(InputError, match=r"lacks 1 .* fusion\.mix\.weight"):
+    with pytest.raises(InputError, match=r"lacks 1 .* camib\.fusion\.mix\.weight"):
         AutoModelForSequenceClassification.from_pretrained(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"format_version": config["format_version"] + 1}))

@@ -1,9 +1,11 @@
 import copy
+import platform
 
 import pytest
 import torch
 from torch import nn
 
+from hf_camib.speedups import onednn
 from hf_camib.speedups.onednn import Linear, reroute_linear_layers
 
 
@@ -25,6 +27,28 @@ def test_outputs_and_gradients_equal_a_float64_layer(shape, bias, frozen):
         gradients = [weight.grad for weight in model.parameters() if weight.requires_grad]
         found.append([tensor.double() for tensor in (output, given.grad, *gradients)])
     torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
+
+
+def operators_of(work):
+    with torch.profiler.profile() as profile:
+        work()
+    return [event.name for event in profile.events()]
+
+
+@pytest.mark.skipif(platform.machine().lower() not in ("x86_64", "amd64"), reason="the route is for x86")
+def test_the_product_and_both_gradients_run_through_onednn():
+    layer, values = Linear(384, 300), torch.randn(64, 384, requires_grad=True)
+    assert operators_of(lambda: layer(values).sum().backward()).count("mkldnn::_linear_pointwise") == 3
+
+
+def test_without_the_private_operators_the_stock_route_runs(monkeypatch):
+    def gone(*arguments):
+        raise AttributeError("'mkldnn' object has no attribute '_linear_pointwise'")
+
+    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", gone)
+    monkeypatch.setattr(onednn, "_is_available", onednn._is_available.__wrapped__)
+    layer, values = Linear(384, 300), torch.randn(64, 384)
+    torch.testing.assert_close(layer(values), values @ layer.weight.T + layer.bias)
 
 
 def test_mixed_precision_and_export_take_the_stock_route():

@@ -9,9 +9,10 @@ from transformers.configuration_utils import SubConfigSpec
 
 from hf_camib.example import STREAMS, TASKS, Labels
 from hf_camib.runtime.errors import InputError
-from hf_camib.runtime.remote_code import SHIM_MODULE, LoadedThroughShim, write_shim
+from hf_camib.runtime.ranges import COUNT, DROPOUT_RATE, NON_NEGATIVE, POSITIVE_COUNT, check_ranges
+from hf_camib.runtime.remote_code import AUTO_CLASSES, SHIM_MODULE, LoadedThroughShim, write_shim
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _ALL_PARTS = frozenset({"bottleneck", "mask", "alignment", "uniform", "intervention"})
 VARIANTS = {
@@ -24,10 +25,16 @@ VARIANTS = {
     "ib_only": frozenset({"bottleneck"}),
     "plain": frozenset(),
 }
+SETTING_RANGES = {
+    **dict.fromkeys(("dropout", "modality_dropout"), DROPOUT_RATE),
+    **dict.fromkeys(("lambda1", "lambda2", "beta"), NON_NEGATIVE),
+    "fusion_size": POSITIVE_COUNT,
+    "num_interventions": COUNT,
+}
 
 
 class CamibConfig(LoadedThroughShim, PreTrainedConfig):
-    """Configuration of `CamibForSequenceClassification`.
+    """Configuration of `CamibModel` and `CamibForSequenceClassification`.
 
     Args:
         text_config: The text encoder's configuration.
@@ -41,20 +48,22 @@ class CamibConfig(LoadedThroughShim, PreTrainedConfig):
         fusion_size: The paper's d.
         stream_size: The width of the acoustic and visual sequence encoders.
         dropout: Dropout outside the backbone.
-        modality_dropout: The chance that training blanks a stream in a row.
+        modality_dropout: The probability that training blanks an example's stream.
         lambda1: The weight of the alignment and uniform losses (Eq. 13).
         lambda2: The weight of the intervention loss (Eq. 13).
         beta: The weight of each bottleneck's KL term.
-        num_interventions: How many other rows lend their shortcut to each row (Eq. 12).
-        tfcd: A stored TFCD calibration. Further training clears it.
-        record: The data, settings and scores of the run that made these weights, for the model card. Further
-            training clears it.
+        num_interventions: How many other examples' shortcuts are added to each example (Eq. 12).
+        tfcd: A stored TFCD calibration.
+        record: The data, settings and scores of the run that made these weights, for the model card.
         format_version: The version of the checkpoint's layout.
     """
 
     model_type = "camib"
     sub_configs_defaults = {"text_config": SubConfigSpec(AutoConfig, "deberta-v2")}  # noqa: RUF012
-    keys_to_ignore_at_inference = ["loss_terms", "causal_share"]  # noqa: RUF012
+    keys_to_ignore_at_inference = [  # noqa: RUF012
+        *("pooler_output", "hidden_states", "attentions", "loss_terms"),
+        *("causal", "shortcut", "causal_share", "modality_latents"),
+    ]
 
     if TYPE_CHECKING:  # Both are set by the time that a config exists.
         num_labels: int
@@ -85,6 +94,7 @@ class CamibConfig(LoadedThroughShim, PreTrainedConfig):
                 f"This checkpoint has format version {self.format_version}, and this hf_camib reads up to "
                 f"{FORMAT_VERSION}. Upgrade hf_camib."
             )
+        self.format_version = FORMAT_VERSION  # An earlier checkpoint is saved again in today's layout.
         if self.label_range is not None:
             self.label_range = [float(bound) for bound in self.label_range]
             self.problem_type = "regression"
@@ -104,12 +114,7 @@ class CamibConfig(LoadedThroughShim, PreTrainedConfig):
             raise InputError("A regression model needs `label_range`, and a classifier at least two labels.")
         if self.label_range is not None and not self.label_range[0] < self.label_range[1]:
             raise InputError(f"`label_range` must run from low to high, but is {self.label_range}.")
-        for name in ("dropout", "modality_dropout"):
-            if not 0 <= getattr(self, name) < 1:
-                raise InputError(f"`{name}` must be at least 0 and below 1, but is {getattr(self, name)}.")
-        for name in ("lambda1", "lambda2", "beta", "num_interventions"):
-            if getattr(self, name) < 0:
-                raise InputError(f"`{name}` must not be negative, but is {getattr(self, name)}.")
+        check_ranges(vars(self), SETTING_RANGES)
 
     @staticmethod
     def label_settings(labels: Labels) -> dict[str, Any]:
@@ -140,9 +145,5 @@ class CamibConfig(LoadedThroughShim, PreTrainedConfig):
 
     def save_pretrained(self, save_directory: str | PathLike[str], push_to_hub: bool = False, **kwargs: Any) -> None:
         write_shim(save_directory)
-        self.auto_map = {
-            "AutoConfig": f"{SHIM_MODULE}.CamibConfig",
-            "AutoModelForSequenceClassification": f"{SHIM_MODULE}.CamibForSequenceClassification",
-            "AutoProcessor": f"{SHIM_MODULE}.CamibProcessor",
-        }
+        self.auto_map = {auto: f"{SHIM_MODULE}.{name}" for auto, name in AUTO_CLASSES.items()}
         super().save_pretrained(save_directory, push_to_hub, **kwargs)

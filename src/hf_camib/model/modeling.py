@@ -1,89 +1,205 @@
-"""The CaMIB model: bottlenecks, fusion, the causal mask and one shared head, on a pretrained text encoder."""
+"""CaMIB, in the paper's order. Tensors are padded: (batch, length, ...), with a (batch, length) mask of real tokens."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from transformers import AutoModel, PreTrainedConfig, PreTrainedModel, initialization
-from transformers.utils import ModelOutput
+from transformers.utils import ModelOutput, can_return_tuple
 
 from hf_camib.model import losses
-from hf_camib.model.bottleneck import Bottleneck, LogVariance
 from hf_camib.model.configuration import CamibConfig
-from hf_camib.model.disentangling import Fusion, Instrument, MaskGenerator
-from hf_camib.model.packing import Packing
-from hf_camib.model.streams import StreamEncoder
-from hf_camib.model.text_encoder import can_pack, encode_packed, encode_stock
-from hf_camib.model.weight_cache import WeightCache
-from hf_camib.runtime.errors import InputError, require_extra
+from hf_camib.runtime.errors import InputError
 from hf_camib.runtime.logging import quiet_transformers
 from hf_camib.runtime.remote_code import LoadedThroughShim
-from hf_camib.speedups.onednn import reroute_linear_layers
 
-PRECISIONS = ("float32", "int8")
-_LOG_VARIANCE_LIMIT = 20.0  # Keeps its exponential finite.
+_INITIAL_LOG_VARIANCE = -4.0  # Unit noise on an untrained mean would drown the pretrained encoder's signal.
+_MAX_LOG_VARIANCE = 20.0  # Keeps its exponential finite.
+
+
+class Latent(NamedTuple):
+    """One modality's Z, and the Gaussian that it was drawn from. Each is (batch, length, d)."""
+
+    sample: Tensor
+    mean: Tensor
+    log_variance: Tensor | None
+
+
+@dataclass
+class CamibModelOutput(ModelOutput):
+    """
+    Args:
+        last_hidden_state: (batch, length, d): Zc, the causal part of each token.
+        pooler_output: (batch, d): its mean over the real tokens.
+        hidden_states, attentions: The text backbone's, on request.
+        shortcut: (batch, d): the pooled Zs. Present with `output_latents`, as are the next two.
+        causal_share: (batch, length): the mean of each token's causal mask.
+        modality_latents: Each modality's `Latent`.
+    """
+
+    last_hidden_state: Tensor | None = None
+    pooler_output: Tensor | None = None
+    hidden_states: tuple[Tensor, ...] | None = None
+    attentions: tuple[Tensor, ...] | None = None
+    shortcut: Tensor | None = None
+    causal_share: Tensor | None = None
+    modality_latents: dict[str, Latent] | None = None
 
 
 @dataclass
 class CamibOutput(ModelOutput):
     """
     Args:
-        loss: The weighted sum of the terms, as a mean over rows. Present when labels are given.
+        loss: The weighted sum of the terms, as a mean over the batch. Present when labels are given.
         logits: (batch, labels): class logits, or one score on the labels' scale.
         loss_terms: Each unweighted term and their weighted sum ("total"), as (batch,). Present with labels.
-        causal_share: (batch, length): the mean of each token's causal mask. Present when asked for.
+        causal: (batch, d): the pooled Zc. Present with `output_latents`.
+
+    The other fields are `CamibModelOutput`'s.
     """
 
     loss: Tensor | None = None
     logits: Tensor | None = None
+    pooler_output: Tensor | None = None
+    hidden_states: tuple[Tensor, ...] | None = None
+    attentions: tuple[Tensor, ...] | None = None
     loss_terms: dict[str, Tensor] | None = None
+    causal: Tensor | None = None
+    shortcut: Tensor | None = None
     causal_share: Tensor | None = None
+    modality_latents: dict[str, Latent] | None = None
 
 
-class CamibForSequenceClassification(LoadedThroughShim, PreTrainedModel):
-    """Build one with `from_backbone`; load a trained one with `from_pretrained`."""
+def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
+    """(batch, length, dim) to (batch, dim)."""
+    return (values * mask[..., None]).sum(1) / mask.sum(1, keepdim=True).clamp(min=1)
+
+
+class StreamEncoder(nn.Module):
+    """Acoustic or visual frames to one vector a token. Tokens attend once to frames that are not aligned to them."""
+
+    def __init__(self, config: CamibConfig, name: str) -> None:
+        super().__init__()
+        size = config.stream_size
+        self.aligned = config.streams[name]["aligned"]
+        self.input_size = config.streams[name]["width"]
+        self.modality_dropout = config.modality_dropout
+        self.embed = nn.Linear(self.input_size, size)
+        self.neighbours = nn.Linear(3 * size, size)
+        self.norm = nn.LayerNorm(size)
+        self.dropout = nn.Dropout(config.dropout)
+        self.query = None if self.aligned else nn.Linear(config.text_config.hidden_size, size)
+
+    def forward(self, frames: Tensor | None, frame_mask: Tensor | None, text: Tensor, mask: Tensor) -> Tensor:
+        """(batch, frames, input size), or `None` for a blank, to (batch, length, stream size)."""
+        if frames is None:
+            frames = text.new_zeros(text.shape[0], text.shape[1] if self.aligned else 1, self.input_size)
+        if self.aligned:
+            frame_mask = mask
+        elif frame_mask is None:
+            frame_mask = torch.ones_like(frames[..., 0])
+        frames, frame_mask = self._drop_modality(frames.to(text.dtype), frame_mask.bool())
+        hidden = self.dropout(functional.gelu(self.embed(frames))) * frame_mask[..., None]
+        padded = functional.pad(hidden, (0, 0, 1, 1))
+        window = torch.cat([padded[:, :-2], hidden, padded[:, 2:]], dim=-1)
+        hidden = self.norm(hidden + functional.gelu(self.neighbours(window)))
+        return hidden if self.query is None else _attention(self.query(text), hidden, hidden, frame_mask)
+
+    def _drop_modality(self, frames: Tensor, frame_mask: Tensor) -> tuple[Tensor, Tensor]:
+        """Show training what a missing modality looks like: zeros, and a single frame of them when not aligned."""
+        if not self.training or self.modality_dropout == 0:
+            return frames, frame_mask
+        kept = torch.rand(frames.shape[0], 1, device=frames.device) >= self.modality_dropout
+        if not self.aligned:
+            frame_mask = frame_mask & (kept | (torch.arange(frames.shape[1], device=frames.device) == 0))
+        return frames * kept[..., None], frame_mask
+
+
+def _attention(query: Tensor, key: Tensor, value: Tensor, key_mask: Tensor) -> Tensor:
+    """One head of attention over (batch, length, dim)."""
+    heads = (query[:, None], key[:, None], value[:, None])
+    return functional.scaled_dot_product_attention(*heads, attn_mask=key_mask[:, None, None])[:, 0]
+
+
+class Bottleneck(nn.Module):
+    """Eq. 2 to 4, for one modality. A variant with no bottleneck keeps the mean's projection alone."""
+
+    def __init__(self, config: CamibConfig, input_size: int) -> None:
+        super().__init__()
+        self.mean = nn.Linear(input_size, config.fusion_size)
+        self.is_variational = "bottleneck" in config.parts
+        if self.is_variational:
+            self.log_variance = nn.Linear(input_size, config.fusion_size)
+            self.head = nn.Linear(config.fusion_size, config.num_labels)
+
+    def forward(self, hidden: Tensor, output_variance: bool = False) -> Latent:
+        """Eq. 3's sample in training, and the mean otherwise, so that an input always gets the same answer."""
+        mean = self.mean(hidden)
+        if not (self.is_variational and (self.training or output_variance)):
+            return Latent(mean, mean, None)
+        log_variance = self.log_variance(hidden).clamp(max=_MAX_LOG_VARIANCE)
+        sample = mean + torch.exp(log_variance / 2) * torch.randn_like(mean) if self.training else mean
+        return Latent(sample, mean, log_variance)
+
+
+class Instrument(nn.Module):
+    def __init__(self, config: CamibConfig) -> None:
+        super().__init__()
+        self.query = nn.Linear(config.fusion_size, config.fusion_size, bias=False)
+        self.key = nn.Linear(config.fusion_size, config.fusion_size, bias=False)
+        self.value = nn.Linear(config.fusion_size, config.fusion_size, bias=False)
+
+    def forward(self, latents: list[Tensor], mask: Tensor) -> Tensor:
+        """Eq. 5 and 6's V, by attention over all modalities and tokens. Each latent, like V, is (batch, length, d)."""
+        joined = torch.cat(latents, dim=1)
+        attended = _attention(self.query(joined), self.key(joined), self.value(joined), mask.repeat(1, len(latents)))
+        return attended.unflatten(1, (len(latents), -1)).sum(1)
+
+
+class Fusion(nn.Module):
+    def __init__(self, config: CamibConfig) -> None:
+        super().__init__()
+        self.mix = nn.Linear(len(config.modalities) * config.fusion_size, config.fusion_size)
+        self.norm = nn.LayerNorm(config.fusion_size)
+        self.dropout = nn.Dropout(config.dropout)
+
+    def forward(self, latents: list[Tensor]) -> Tensor:
+        """Eq. 7's Zm. Each latent, like Zm, is (batch, length, d)."""
+        return self.dropout(self.norm(functional.gelu(self.mix(torch.cat(latents, dim=-1)))))
+
+
+class MaskGenerator(nn.Module):
+    def __init__(self, config: CamibConfig) -> None:
+        super().__init__()
+        self.hidden = nn.Linear(config.fusion_size, config.fusion_size)
+        self.output = nn.Linear(config.fusion_size, config.fusion_size)
+
+    def forward(self, fused: Tensor) -> Tensor:
+        """Eq. 7's c: the probability that each element of (batch, length, d) is causal."""
+        return self.output(functional.gelu(self.hidden(fused))).sigmoid()
+
+
+class CamibPreTrainedModel(LoadedThroughShim, PreTrainedModel):
+    """Build a model with `from_backbone`; load a trained one with `from_pretrained`."""
 
     config: CamibConfig
     config_class = CamibConfig
     base_model_prefix = "camib"
     supports_gradient_checkpointing = True
-    accepts_loss_kwargs = False  # The loss is a mean, so the Trainer must scale it for accumulation.
     _supports_sdpa = True
-
-    def __init__(self, config: CamibConfig) -> None:
-        super().__init__(config)
-        self.text_model = AutoModel.from_config(config.text_config)
-        if getattr(self.text_model, "pooler", None) is not None:
-            self.text_model.pooler = None  # Never read, and an unused weight breaks distributed training.
-        self.packs_text = can_pack(self.text_model)
-        self._constants = WeightCache()
-
-        sizes = dict.fromkeys(config.modalities, config.stream_size) | {"text": config.text_config.hidden_size}
-        self.stream_encoders = nn.ModuleDict({name: StreamEncoder(config, name) for name in config.modalities[1:]})
-        self.bottlenecks = nn.ModuleDict({name: Bottleneck(config, size) for name, size in sizes.items()})
-        self.instrument = Instrument(config) if "alignment" in config.parts else None
-        self.fusion = Fusion(config)
-        self.mask_generator = MaskGenerator(config) if "mask" in config.parts else None
-        self.head = nn.Sequential(
-            nn.Linear(config.fusion_size, config.fusion_size),
-            nn.GELU(),
-            nn.Dropout(config.dropout),
-            nn.Linear(config.fusion_size, config.num_labels),
-        )
-        reroute_linear_layers(self)
-        self.post_init()
 
     @torch.no_grad()
     def _init_weights(self, module: nn.Module) -> None:
         super()._init_weights(module)
-        if isinstance(module, LogVariance):
-            initialization.constant_(module.bias, module.initial_bias)
+        if any(module is getattr(one, "log_variance", None) for one in self.base_model.bottlenecks.values()):
+            initialization.constant_(module.bias, _INITIAL_LOG_VARIANCE)
         elif isinstance(module, nn.Linear) and module.out_features != self.config.num_labels:
-            # A fixed deviation, as backbones use, would shrink the signal at each of these narrow layers.
+            # A fixed std, as backbones use, would shrink the signal at each of these narrow layers.
             initialization.normal_(module.weight, std=module.in_features**-0.5)
 
     @classmethod
@@ -98,7 +214,7 @@ class CamibForSequenceClassification(LoadedThroughShim, PreTrainedModel):
             backbone, report = AutoModel.from_pretrained(
                 text_backbone, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
             )
-        _refuse_missing(text_backbone, [key for key in report["missing_keys"] if not key.startswith("pooler.")])
+        _refuse_missing(text_backbone, (key for key in report["missing_keys"] if not key.startswith("pooler.")))
         name = Path(text_backbone).resolve().name if Path(text_backbone).exists() else str(text_backbone)
         model = cls(CamibConfig(text_config=backbone.config.to_dict(), text_backbone=name, **settings))
         weights = backbone.state_dict()
@@ -114,13 +230,13 @@ class CamibForSequenceClassification(LoadedThroughShim, PreTrainedModel):
             if saved.get("model_type", CamibConfig.model_type) != CamibConfig.model_type:
                 raise InputError(
                     f"{name} is a {saved['model_type']} model, not a CaMIB checkpoint. To start a new model from "
-                    f"it, call CamibForSequenceClassification.from_backbone({str(name)!r}), or pass --text_backbone."
+                    f"it, call {cls.__name__}.from_backbone({str(name)!r}), or pass --text_backbone."
                 )
-        wants_report = kwargs.pop("output_loading_info", False)
+        output_loading_info = kwargs.pop("output_loading_info", False)
         loaded: Any = super().from_pretrained(name, *args, output_loading_info=True, **kwargs)
         model, report = loaded
         _refuse_missing(name, report["missing_keys"])
-        return (model, report) if wants_report else model
+        return (model, report) if output_loading_info else model
 
     def get_input_embeddings(self) -> nn.Module:
         return self.text_model.get_input_embeddings()
@@ -136,140 +252,155 @@ class CamibForSequenceClassification(LoadedThroughShim, PreTrainedModel):
         reserved = getattr(table, "padding_idx", None)  # RoBERTa's positions start after its padding index.
         return positions if positions is None or reserved is None else positions - reserved - 1
 
-    def check_precision(self, precision: str) -> None:
-        if precision not in PRECISIONS:
-            raise InputError(f"Unknown precision {precision!r}. Choose from: {', '.join(PRECISIONS)}.")
-        if precision == "int8":
-            if not (self.packs_text and self.device.type == "cpu" and self.dtype == torch.float32):
-                raise InputError("int8 needs a float32 DeBERTa or BERT-family model on a CPU. Leave out precision.")
-            for module in ("onnx", "onnxruntime"):
-                require_extra(module, "int8")
 
-    def train(self, mode: bool = True) -> Self:
-        self._constants.clear()
-        return super().train(mode)
+def _refuse_missing(name: object, keys: Iterable[str]) -> None:
+    if missing := sorted(keys):
+        raise InputError(
+            f"{name} lacks {len(missing)} of the model's weights, such as {missing[0]}. Fetch or copy it again."
+        )
 
+
+class CamibModel(CamibPreTrainedModel):
+    """Text and streams to Zc and Zs, with no task head."""
+
+    _keys_to_ignore_on_load_unexpected = {r"^head\."}  # noqa: RUF012
+
+    def __init__(self, config: CamibConfig) -> None:
+        super().__init__(config)
+        self.text_model = AutoModel.from_config(config.text_config)
+        if getattr(self.text_model, "pooler", None) is not None:
+            self.text_model.pooler = None  # Never read, and an unused weight breaks distributed training.
+        sizes = dict.fromkeys(config.modalities, config.stream_size) | {"text": config.text_config.hidden_size}
+        self.stream_encoders = nn.ModuleDict({name: StreamEncoder(config, name) for name in config.modalities[1:]})
+        self.bottlenecks = nn.ModuleDict({name: Bottleneck(config, size) for name, size in sizes.items()})
+        self.instrument = Instrument(config) if "alignment" in config.parts else None
+        self.fusion = Fusion(config)
+        self.mask_generator = MaskGenerator(config) if "mask" in config.parts else None
+        self.post_init()
+
+    @can_return_tuple
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         token_type_ids: Tensor | None = None,
         acoustic: Tensor | None = None,
         acoustic_mask: Tensor | None = None,
         visual: Tensor | None = None,
         visual_mask: Tensor | None = None,
-        token_index: Tensor | None = None,
-        labels: Tensor | None = None,
-        output_causal_share: bool = False,
-        precision: str = "float32",
-    ) -> CamibOutput:
+        output_latents: bool = False,
+        **kwargs: Any,
+    ) -> CamibModelOutput:
         """
         Args:
             input_ids, attention_mask, token_type_ids: (batch, length), as for the backbone.
-            acoustic, visual: Scaled features: (batch, length, width) when aligned, else (batch, rows, width) with
-                a (batch, rows) mask. `None` is a blank.
-            token_index: The places of the real tokens in the flattened batch, from the processor.
-            labels: (batch,) class indices or scores.
-            precision: "int8" quantises the backbone's linear layers, for inference on a CPU.
+            acoustic, visual: Scaled features: (batch, length, width) when aligned, else (batch, frames, width) with
+                a (batch, frames) mask. `None` is a blank.
+            output_latents: Also return Zs, the causal share and each modality's latent.
+            kwargs: For the backbone: `inputs_embeds`, `position_ids`, `output_hidden_states` and the like.
         """
-        self.check_precision(precision)
-        is_int8 = precision == "int8"
-        if is_int8 and (self.training or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu")):
-            raise InputError("int8 is for inference. Call the model in eval mode, under torch.no_grad() alone.")
-        if self.training and labels is not None:
-            self.config.tfcd = self.config.record = None  # Both describe the weights as they were.
-        packing = Packing(torch.ones_like(input_ids) if attention_mask is None else attention_mask, token_index)
-        if self.packs_text:
-            text = encode_packed(self.text_model, input_ids, token_type_ids, packing, self._constants, is_int8)
-        else:
-            text = encode_stock(self.text_model, input_ids, token_type_ids, packing)
+        inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "token_type_ids": token_type_ids, **kwargs}
+        encoded = self.text_model(**{name: value for name, value in inputs.items() if value is not None})
+        text = encoded.last_hidden_state
+        mask = _token_mask(attention_mask, text)
         streams = {"acoustic": (acoustic, acoustic_mask), "visual": (visual, visual_mask)}
-        tokens = {"text": text} | {
-            name: encoder(*streams[name], text, packing) for name, encoder in self.stream_encoders.items()
-        }
+        hidden = {"text": text} | {name: one(*streams[name], text, mask) for name, one in self.stream_encoders.items()}
 
-        targets = None if labels is None else self._targets(labels)
-        latents, terms = self._filter(tokens, packing, targets)
-        fused = self.fusion(latents)
+        latents = {name: bottleneck(hidden[name], output_latents) for name, bottleneck in self.bottlenecks.items()}
+        fused = self.fusion([latent.sample for latent in latents.values()])
         share = torch.ones_like(fused) if self.mask_generator is None else self.mask_generator(fused)
-        causal = share * fused
-        pooled = packing.mean(causal)
-        outputs = self._predict(pooled)
-        if targets is not None:
-            terms["causal"] = losses.task(outputs, targets, self._class_weights())
-            if self.instrument is not None:
-                distance = losses.alignment(causal, self.instrument(latents, packing))
-                terms["alignment"] = packing.mean(distance).squeeze(1)
-            if self.mask_generator is not None:
-                terms |= self._shortcut_terms(pooled, packing.mean(fused) - pooled, targets)
-            terms["total"] = self._weigh(terms)
-        return CamibOutput(
-            loss=terms["total"].mean() if terms else None,
-            logits=self._on_label_scale(outputs),
-            loss_terms=terms or None,
-            causal_share=packing.pad(share.mean(-1)) if output_causal_share else None,
+        causal = share * fused  # Eq. 8
+        return CamibModelOutput(
+            last_hidden_state=causal,
+            pooler_output=masked_mean(causal, mask),
+            hidden_states=encoded.hidden_states,
+            attentions=encoded.attentions,
+            shortcut=masked_mean(fused - causal, mask) if output_latents else None,
+            causal_share=share.mean(-1) if output_latents else None,
+            modality_latents=latents if output_latents else None,
         )
 
-    def _filter(
-        self, tokens: dict[str, Tensor], packing: Packing, targets: Tensor | None
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        """Eq. 2 to 4: the (tokens, modalities, d) latents, and each modality's own task loss and KL."""
-        latents, terms = [], {}
-        for name, bottleneck in cast(Mapping[str, Bottleneck], self.bottlenecks).items():
-            latent = mean = bottleneck.mean(tokens[name])
-            if "bottleneck" in self.config.parts and (self.training or targets is not None):
-                log_variance = bottleneck.log_variance(tokens[name]).clamp(max=_LOG_VARIANCE_LIMIT)
-                latent = bottleneck.sample(mean, log_variance)
-                if targets is not None:
-                    outputs = bottleneck.head(packing.mean(latent).to(self.dtype)).float()
-                    terms[f"{name}_task"] = losses.task(outputs, targets, self._class_weights())
-                    terms[f"{name}_kl"] = packing.mean(losses.gaussian_kl(mean.float(), log_variance.float()))[:, 0]
-            latents.append(latent)
-        return torch.stack(latents, dim=1), terms
 
-    def _shortcut_terms(self, causal: Tensor, shortcut: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        """Eq. 11 and 12 on pooled (batch, d) vectors."""
-        parts, terms = self.config.parts, {}
-        if "uniform" in parts:
-            terms["uniform"] = losses.uniform(self._predict(shortcut))
-        if "shortcut" in parts:
-            terms["shortcut"] = losses.task(self._predict(shortcut), targets, self._class_weights())
-        if "intervention" in parts:
-            order = torch.randperm if self.training else torch.arange
-            offsets = 1 + order(len(causal) - 1, device=causal.device)[: self.config.num_interventions]
-            weights = self._class_weights()
-            terms["intervention"] = losses.intervention(self._predict, causal, shortcut, targets, offsets, weights)
-        return terms
+def _token_mask(attention_mask: Tensor | None, hidden: Tensor) -> Tensor:
+    return (torch.ones_like(hidden[..., 0]) if attention_mask is None else attention_mask).bool()
 
-    def _weigh(self, terms: dict[str, Tensor]) -> Tensor:
-        """Eq. 13, plus each modality's own task loss and beta times its KL."""
-        config = self.config
+
+class CamibForSequenceClassification(CamibPreTrainedModel):
+    """One head, which reads a class or a score from Zc, and the loss that trains it."""
+
+    accepts_loss_kwargs = False  # The loss is a mean, so the Trainer must scale it for accumulation.
+
+    def __init__(self, config: CamibConfig) -> None:
+        super().__init__(config)
+        self.camib = CamibModel(config)
+        self.head = nn.Sequential(
+            nn.Linear(config.fusion_size, config.fusion_size),
+            nn.GELU(),
+            nn.Dropout(config.dropout),
+            nn.Linear(config.fusion_size, config.num_labels),
+        )
+        self.post_init()
+
+    @property
+    def text_model(self) -> Any:
+        return self.camib.text_model
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        acoustic: Tensor | None = None,
+        acoustic_mask: Tensor | None = None,
+        visual: Tensor | None = None,
+        visual_mask: Tensor | None = None,
+        labels: Tensor | None = None,
+        output_latents: bool = False,
+        **kwargs: Any,
+    ) -> CamibOutput:
+        """Takes `CamibModel`'s arguments, and `labels`: (batch,) class indices or scores."""
+        inputs = (input_ids, attention_mask, token_type_ids, acoustic, acoustic_mask, visual, visual_mask)
+        base = self.camib(*inputs, output_latents=output_latents or labels is not None, return_dict=True, **kwargs)
+        logits = self.head(base.pooler_output).float()
+        terms = None
+        if labels is not None:
+            terms = self._loss_terms(base, logits, labels.view(-1), _token_mask(attention_mask, base.last_hidden_state))
+        latents = {name: base[name] for name in ("shortcut", "causal_share", "modality_latents") if output_latents}
+        return CamibOutput(
+            loss=None if terms is None else terms["total"].mean(),
+            logits=losses.to_label_scale(logits, self.config.label_range),
+            pooler_output=base.pooler_output,
+            hidden_states=base.hidden_states,
+            attentions=base.attentions,
+            loss_terms=terms,
+            causal=base.pooler_output if output_latents else None,
+            **latents,
+        )
+
+    def _loss_terms(self, base: Any, logits: Tensor, labels: Tensor, mask: Tensor) -> dict[str, Tensor]:
+        """Eq. 13's terms, and each bottleneck's, as (batch,)."""
+        config, terms = self.config, {}
+        targets = losses.to_targets(labels, config.label_range)
+        class_weights = None if config.class_weights is None else logits.new_tensor(config.class_weights)
+
+        def task(outputs: Tensor) -> Tensor:
+            return losses.task(outputs.float(), targets, class_weights)
+
+        for name, latent in base.modality_latents.items() if "bottleneck" in config.parts else ():
+            terms[f"{name}_task"] = task(self.camib.bottlenecks[name].head(masked_mean(latent.sample, mask)))
+            terms[f"{name}_kl"] = masked_mean(losses.gaussian_kl(latent.mean, latent.log_variance), mask)[:, 0]
+        terms["causal"] = task(logits)
+        if self.camib.instrument is not None:
+            instrument = self.camib.instrument([latent.sample for latent in base.modality_latents.values()], mask)
+            terms["alignment"] = masked_mean(losses.alignment(base.last_hidden_state, instrument), mask)[:, 0]
+        if "uniform" in config.parts:
+            terms["uniform"] = losses.uniform(self.head(base.shortcut).float())
+        if "shortcut" in config.parts:
+            terms["shortcut"] = task(self.head(base.shortcut))
+        if "intervention" in config.parts:
+            swapped = losses.intervene(base.pooler_output, base.shortcut, config.num_interventions, self.training)
+            terms["intervention"] = task(self.head(swapped)).sum(0) / max(swapped.shape[0], 1)
         weights = dict.fromkeys(("alignment", "uniform", "shortcut"), config.lambda1) | {"intervention": config.lambda2}
         weights |= {f"{name}_kl": config.beta for name in config.modalities}
-        return torch.stack([weights.get(name, 1.0) * term for name, term in terms.items()]).sum(0)
-
-    def _predict(self, pooled: Tensor) -> Tensor:
-        return self.head(pooled.to(self.dtype)).float()
-
-    def _class_weights(self) -> Tensor | None:
-        weights = self.config.class_weights
-        return None if weights is None else torch.tensor(weights).to(self.device, non_blocking=True)
-
-    def _targets(self, labels: Tensor) -> Tensor:
-        if self.config.label_range is None:
-            return labels.view(-1).long()
-        low, high = self.config.label_range
-        return (labels.view(-1).float() - (low + high) / 2) * (losses.SCORE_SPAN / (high - low))
-
-    def _on_label_scale(self, outputs: Tensor) -> Tensor:
-        if self.config.label_range is None:
-            return outputs
-        low, high = self.config.label_range
-        return outputs * ((high - low) / losses.SCORE_SPAN) + (low + high) / 2
-
-
-def _refuse_missing(name: object, missing: list[str] | set[str]) -> None:
-    if missing:
-        raise InputError(
-            f"{name} lacks {len(missing)} of the model's weights, such as {min(missing)}. Fetch or copy it again."
-        )
+        return terms | {"total": torch.stack([weights.get(name, 1.0) * term for name, term in terms.items()]).sum(0)}

@@ -26,7 +26,6 @@ def collate(rows: Sequence[Encoded], pad_id: int, with_types: bool, unaligned: S
     batch = {
         "input_ids": _pad([row["input_ids"] for row in rows], mask, pad_id),
         "attention_mask": mask.astype(np.int64),
-        "token_index": np.flatnonzero(mask),
     }
     if with_types:
         batch["token_type_ids"] = _pad([row["token_type_ids"] for row in rows], mask)

@@ -7,12 +7,18 @@ INSTALL_COMMAND = "pip install ."
 INSTALL_ADVICE = f"Run `{INSTALL_COMMAND}` in a clone of the hf-camib repository; the package is not on PyPI."
 
 SHIM_MODULE = "load_hf_camib"
+AUTO_CLASSES = {
+    "AutoConfig": "CamibConfig",
+    "AutoModel": "CamibModel",
+    "AutoModelForSequenceClassification": "CamibForSequenceClassification",
+    "AutoProcessor": "CamibProcessor",
+}
 
 # The import sits in a `try` so that transformers does not tell users to install a name that is not ours on PyPI.
 _SHIM = f'''"""Hands loading over to the installed hf_camib package."""
 
 try:
-    from hf_camib import CamibConfig, CamibForSequenceClassification, CamibProcessor
+    from hf_camib import {", ".join(AUTO_CLASSES.values())}
 except ModuleNotFoundError as error:
     raise ImportError("This model needs hf_camib. {INSTALL_ADVICE}") from error
 '''

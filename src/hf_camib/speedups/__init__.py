@@ -1,1 +1,5 @@
 """Faster routes to the same results, applied to a model from outside."""
+
+from hf_camib.speedups.application import PRECISIONS, InferenceModel, check_precision, training
+
+__all__ = ["PRECISIONS", "InferenceModel", "check_precision", "training"]

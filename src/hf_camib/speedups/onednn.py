@@ -5,14 +5,14 @@ rearranging the weight.
 """
 
 import platform
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
-_FEWEST_MULTIPLICATIONS = 2**21  # Below this, the call costs more than it saves.
+_MIN_MULTIPLICATIONS = 2**21  # Below this, the call costs more than it saves.
 
 
 class Linear(nn.Linear):
@@ -25,7 +25,7 @@ class Linear(nn.Linear):
 
     def suits(self, values: Tensor) -> bool:
         is_plain = type(self.weight) is nn.Parameter and self.weight.dtype == torch.float32  # Not quantised.
-        return takes(values) and is_plain and values.numel() * self.out_features >= _FEWEST_MULTIPLICATIONS
+        return takes(values) and is_plain and values.numel() * self.out_features >= _MIN_MULTIPLICATIONS
 
 
 def rearranged(weight: Tensor) -> Tensor:
@@ -34,10 +34,21 @@ def rearranged(weight: Tensor) -> Tensor:
 
 
 def takes(values: Tensor) -> bool:
-    if not (_HAS_ONEDNN and values.is_cpu and values.dtype == torch.float32 and torch.backends.mkldnn.enabled):
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch.is_autocast_enabled("cpu"):
         return False
-    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
-    return not is_traced and not torch.is_autocast_enabled("cpu")
+    is_plain = values.is_cpu and values.dtype == torch.float32 and torch.backends.mkldnn.enabled
+    return is_plain and _is_available() and not torch._C._are_functorch_transforms_active()
+
+
+@cache
+def _is_available() -> bool:
+    """The operators are private, so any release of PyTorch may change or drop them."""
+    try:
+        torch._C._are_functorch_transforms_active()
+        _multiply(torch.ones(1, 2), rearranged(torch.ones(2, 2)), then_gelu=True)
+    except (AttributeError, RuntimeError, TypeError):
+        return False
+    return platform.machine().lower() in ("x86_64", "amd64")
 
 
 def reroute_linear_layers(model: nn.Module) -> None:
@@ -48,7 +59,7 @@ def reroute_linear_layers(model: nn.Module) -> None:
 
 def product(values: Tensor, weight: Tensor, bias: Tensor | None = None, then_gelu: bool = False) -> Tensor:
     """`values @ weight.T + bias`, with no gradient."""
-    rows = _multiply(padded_rows(values), weight, bias, then_gelu)
+    rows = _multiply(pad_to_bucket(values), weight, bias, then_gelu)
     return _shaped_like(values, rows)
 
 
@@ -62,11 +73,11 @@ class _Product(torch.autograd.Function):
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         values, weight = context.saved_tensors
         of_values, of_weight, of_bias = context.needs_input_grad
-        rows = padded_rows(gradient)
+        rows = pad_to_bucket(gradient)
         multiply: Any = functional.linear if torch.is_grad_enabled() else _multiply  # For a gradient's gradient.
         return (
             _shaped_like(gradient, multiply(rows, weight.T)) if of_values else None,
-            multiply(rows.T, padded_rows(values).T) if of_weight else None,
+            multiply(rows.T, pad_to_bucket(values).T) if of_weight else None,
             rows.sum(0) if of_bias else None,
         )
 
@@ -76,10 +87,10 @@ def _multiply(rows: Tensor, weight: Tensor, bias: Tensor | None = None, then_gel
     return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, step, [], approximation)
 
 
-def padded_rows(values: Tensor) -> Tensor:
-    """The rows of `values`, with zeros to make one of a few counts.
+def pad_to_bucket(values: Tensor) -> Tensor:
+    """Pad the token count to a bucket size, so that oneDNN reuses its compiled kernels.
 
-    oneDNN compiles and keeps nearly a megabyte of code for each shape that it meets.
+    It keeps nearly a megabyte of code for each shape that it meets.
     """
     rows = values if values.ndim == 2 else values.reshape(-1, values.shape[-1])
     ceiling = 2 ** len(rows).bit_length()

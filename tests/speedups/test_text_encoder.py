@@ -2,12 +2,9 @@ import copy
 
 import pytest
 import torch
-from torch import nn
 
-from hf_camib.model.functional import attention, dropout
-from hf_camib.model.packing import Packing
-from hf_camib.model.text_encoder import encode_packed
-from hf_camib.model.weight_cache import WeightCache
+from hf_camib import speedups
+from hf_camib.speedups.functional import Dropout, attention
 from tests import tiny
 
 BACKBONES = {
@@ -44,6 +41,14 @@ def batch_of(lengths):
     return torch.randint(1, len(tiny.VOCABULARY), mask.shape) * mask, mask
 
 
+def encode_packed(backbone, ids, types, mask, inference=False):
+    inputs = {"input_ids": ids, "attention_mask": mask, "token_type_ids": types}
+    with speedups.training(backbone):
+        hidden = (speedups.InferenceModel(backbone) if inference else backbone)(**inputs).last_hidden_state
+    assert not hidden[mask == 0].any()  # The stock forward would fill the padding.
+    return hidden[mask.bool()]
+
+
 @pytest.mark.parametrize("lengths", LENGTHS)
 @pytest.mark.parametrize("name", BACKBONES)
 def test_outputs_and_gradients_equal_the_stock_model(name, lengths):
@@ -52,7 +57,7 @@ def test_outputs_and_gradients_equal_the_stock_model(name, lengths):
     ids, mask = batch_of(LENGTHS[lengths])
     types = torch.randint(0, 2, ids.shape) if name == "bert" else None
     expected = stock(input_ids=ids, attention_mask=mask, token_type_ids=types).last_hidden_state[mask.bool()]
-    found = encode_packed(packed, ids, types, Packing(mask), WeightCache())
+    found = encode_packed(packed, ids, types, mask)
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
     direction = torch.randn_like(expected) / len(expected) ** 0.5
@@ -61,8 +66,7 @@ def test_outputs_and_gradients_equal_the_stock_model(name, lengths):
     for (weight_name, ours), theirs in zip(packed.named_parameters(), stock.parameters(), strict=True):
         torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-4, rtol=0, msg=weight_name)
 
-    with torch.no_grad():
-        cached = encode_packed(packed.eval(), ids, types, Packing(mask), WeightCache())
+    cached = encode_packed(packed, ids, types, mask, inference=True)
     torch.testing.assert_close(cached, expected, atol=1e-4, rtol=0)
 
 
@@ -74,12 +78,11 @@ def test_a_backbone_wide_enough_for_onednn_equals_the_stock_model_in_float64(nam
     stock = copy.deepcopy(packed).double()
     ids, mask = batch_of(LENGTHS["one long row"] + [9])
     expected = stock(input_ids=ids, attention_mask=mask).last_hidden_state[mask.bool()]
-    found = encode_packed(packed, ids, None, Packing(mask), WeightCache())
+    found = encode_packed(packed, ids, None, mask)
     direction = torch.randn_like(found) / len(found) ** 0.5
     expected.backward(direction.double())
     found.backward(direction)
-    with torch.no_grad():
-        cached = encode_packed(packed.eval(), ids, None, Packing(mask), WeightCache())
+    cached = encode_packed(packed, ids, None, mask, inference=True)
     ours = [found, cached, *(weight.grad for weight in packed.parameters())]
     theirs = [expected, expected, *(weight.grad for weight in stock.parameters())]
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0, check_dtype=False)
@@ -90,57 +93,13 @@ def test_left_padding_equals_the_stock_model(name):
     backbone = backbone_of(name)
     ids, mask = (tensor.flip(1) for tensor in batch_of([6, 2, 4]))
     expected = backbone(input_ids=ids, attention_mask=mask).last_hidden_state[mask.bool()]
-    torch.testing.assert_close(encode_packed(backbone, ids, None, Packing(mask), WeightCache()), expected)
-
-
-def fused_step(model, batch):
-    model(**batch).loss.backward()
-    torch.optim.AdamW(model.parameters(), lr=0.05, fused=True).step()
-
-
-def load_other_weights(model, batch):
-    model.load_state_dict(tiny.model_and_processor(tiny.examples(6), seed=1)[0].state_dict())
-
-
-def edit_through_data(model, batch):
-    model.text_model.encoder.layer[0].attention.self.key_proj.weight.data.mul_(-2)
-
-
-def edit_one_row(model, batch):
-    model.text_model.encoder.layer[0].attention.self.key_proj.weight.data[5] = 3
-
-
-def edit_one_column(model, batch):
-    model.text_model.encoder.rel_embeddings.weight.data[:, 5] = 3
-
-
-@pytest.mark.parametrize("change", [fused_step, load_other_weights, edit_through_data, edit_one_row, edit_one_column])
-def test_cached_projections_follow_a_change_of_weights(change):
-    rows = tiny.examples(6)
-    model, processor = tiny.model_and_processor(rows)
-    batch = processor(rows)
-    with torch.no_grad():
-        before = model(**batch).logits
-    change(model, batch)
-    with torch.no_grad():
-        after = model(**batch).logits
-        model.packs_text = False
-        torch.testing.assert_close(after, model(**batch).logits, atol=1e-4, rtol=0)
-    assert (after - before).abs().max() > 1e-2
-
-
-def test_cached_projections_follow_a_change_of_dtype():
-    rows = tiny.examples(6)
-    model, processor = tiny.model_and_processor(rows)
-    with torch.no_grad():
-        single = model(**processor(rows)).logits
-        torch.testing.assert_close(model.double()(**processor(rows)).logits, single, atol=1e-4, rtol=0)
+    torch.testing.assert_close(encode_packed(backbone, ids, None, mask), expected)
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.5, 0.9])
 def test_dropout_drops_its_share_independently_and_keeps_the_mean(rate):
     torch.manual_seed(0)
-    dropped = dropout(torch.ones(1001, 203), nn.Dropout(rate))
+    dropped = Dropout(rate)(torch.ones(1001, 203))
     assert dropped.unique().tolist() == pytest.approx([0, 1 / (1 - rate)], rel=1e-3)
     for place in range(4):  # Each 64-bit draw serves four values.
         assert (dropped.flatten()[place::4] == 0).float().mean() == pytest.approx(rate, abs=0.01)
@@ -152,6 +111,6 @@ def test_attention_with_dropout_averages_to_attention_without():
     query, key, value = (tensor.expand(20000, 1, 3, 4) for tensor in torch.randn(3, 1, 1, 3, 4))
     bias = torch.randn(1, 1, 3, 3)
     expected = (query[0] @ key[0].mT * 0.4 + bias[0]).softmax(-1) @ value[0]
-    found = attention(query, key, value, bias, 0.4, nn.Dropout(0.2))
+    found = attention(query, key, value, bias, 0.4, Dropout(0.2))
     torch.testing.assert_close(found.mean(0), expected, atol=0.03, rtol=0)
     assert found.std(0).min() > 0

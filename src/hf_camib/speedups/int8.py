@@ -7,10 +7,10 @@ from threading import Lock
 import torch
 from torch import Tensor
 
-_MOST_THREADS = 8  # Each layer has a pool of its own.
+_MAX_THREADS = 8  # Each layer has a pool of its own.
 _LARGEST_WEIGHT = 63  # On a CPU without VNNI, sums of larger products overflow.
 _WEIGHTS_WORTH_SPINNING = 2**20
-_LENDING = Lock()
+_THREAD_COUNT_LOCK = Lock()
 
 
 class Int8Linear:
@@ -35,7 +35,7 @@ class Int8Linear:
         )
         opsets = [helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)]
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.enable_cpu_mem_arena = min(threads, _MOST_THREADS), False
+        options.intra_op_num_threads, options.enable_cpu_mem_arena = min(threads, _MAX_THREADS), False
         # Idle threads must leave the cores to the next layer's pool, and stopping them costs more than a small layer.
         if weight.numel() < _WEIGHTS_WORTH_SPINNING:
             options.add_session_config_entry("session.intra_op.allow_spinning", "0")
@@ -51,7 +51,7 @@ class Int8Linear:
 @contextmanager
 def single_threaded_torch() -> Iterator[int]:
     """Run PyTorch on one thread, and give the number that it had. Its idle threads would spin on the cores."""
-    with _LENDING:
+    with _THREAD_COUNT_LOCK:
         threads = torch.get_num_threads()
         torch.set_num_threads(1)
         try:

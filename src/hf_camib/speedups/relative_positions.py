@@ -1,16 +1,13 @@
 """DeBERTa's disentangled attention terms, from only the relative positions that a length can reach."""
 
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.models.deberta_v2.modeling_deberta_v2 import make_log_bucket_position
 
-from hf_camib.model.functional import dropout
-from hf_camib.model.weight_cache import WeightCache
-
-_BLOCK = 128  # Tokens. A long row's products with every offset would be twice the work, and outgrow the cache.
+_BLOCK = 128  # Tokens. A long sequence's products with every offset would be twice the work, and outgrow the cache.
 
 
 @lru_cache(maxsize=2048)
@@ -21,22 +18,24 @@ def _reachable_rows(length: int, buckets: int, farthest: int, span: int, device:
         if buckets > 0:
             offsets = make_log_bucket_position(offsets, buckets, farthest).long()
         rows = (offsets + span).clamp(0, 2 * span - 1)
-        return slice(int(rows[0]), int(rows[-1]) + 1), (rows - rows[0]).to(device, non_blocking=True)
+        return slice(int(rows[0]), int(rows[-1]) + 1), (rows - rows[0]).to(device)
 
 
-def project_positions(attention: Any, table: Tensor, length: int, cache: WeightCache | None) -> dict[str, Tensor]:
+def project_positions(attention: Any, table: Tensor, length: int, cache: dict | None) -> dict[str, Tensor]:
     """A layer's position keys ("c2p") and queries ("p2c") for offsets -length to length: (2 * length + 1, width)."""
     run, places = _reachable_rows(
         length, attention.position_buckets, attention.max_relative_positions, attention.pos_ebd_size, table.device
     )
-    reachable = dropout(table[run], attention.pos_dropout)
+    reachable = attention.pos_dropout(table[run])
     projected = {}
     for term, name in (("c2p", "key_proj"), ("p2c", "query_proj")):
         if term in attention.pos_att_type:
             layer = getattr(attention, name if attention.share_att_key else f"pos_{name}")
             # An adapter can be switched with no change of weights, so only a plain layer's rows are kept.
             if cache is not None and isinstance(layer, nn.Linear):
-                rows = cache.get((layer, term), partial(layer, table))[run]
+                if layer not in cache:
+                    cache[layer] = layer(table)
+                rows = cache[layer][run]
             else:
                 rows = layer(reachable)
             projected[term] = rows.index_select(0, places)
@@ -46,7 +45,7 @@ def project_positions(attention: Any, table: Tensor, length: int, cache: WeightC
 def position_scores(query: Tensor, key: Tensor, positions: dict[str, Tensor], scale: float) -> Tensor:
     """The scaled content-to-position and position-to-content scores.
 
-    `query` and `key` are (rows, length, heads, head width). Returns (rows, heads, length, length).
+    `query` and `key` are (batch, length, heads, head dim). Returns (batch, heads, length, length).
     """
     length = query.shape[1]
     terms = []

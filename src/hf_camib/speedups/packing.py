@@ -5,22 +5,17 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-# Attending to rows in a separate group costs about as much as this many padded token pairs.
+# Attending to sequences in a separate group costs about as much as this many padded token pairs.
 _PAIRS_WORTH_A_GROUP = 4000
 
 
 class Packing:
-    """Moves between padded (batch, length, ...) and packed (tokens, ...) tensors.
+    """Moves between padded (batch, length, ...) and packed (tokens, ...) tensors."""
 
-    `token_index` holds the real tokens' places in the flattened batch. Finding them on a GPU would make the host
-    wait, so the collator supplies them.
-    """
-
-    def __init__(self, attention_mask: Tensor, token_index: Tensor | None = None) -> None:
+    def __init__(self, attention_mask: Tensor) -> None:
         self.mask = attention_mask.bool()
-        self.batch_size, self.length = self.mask.shape
-        self.index = self.mask.flatten().nonzero().squeeze(1) if token_index is None else token_index
-        self.row = self.index // self.length
+        self.length = self.mask.shape[1]
+        self.index = self.mask.flatten().nonzero().squeeze(1)
         self.has_padding = len(self.index) < self.mask.numel()
         if self.has_padding:
             self._lay_out_groups()
@@ -40,19 +35,15 @@ class Packing:
         return flat.index_select(0, self.index) if self.has_padding else flat
 
     def pad(self, packed: Tensor) -> Tensor:
+        if not self.has_padding:
+            return packed.unflatten(0, self.mask.shape)
         flat = packed.new_zeros(self.mask.numel(), *packed.shape[1:]).index_copy(0, self.index, packed)
         return flat.unflatten(0, self.mask.shape)
 
-    def mean(self, packed: Tensor) -> Tensor:
-        """Each row's mean over its real tokens, in float32 or wider: (tokens, width) to (batch, width)."""
-        packed = packed.to(torch.promote_types(packed.dtype, torch.float32))
-        totals = packed.new_zeros(self.batch_size, packed.shape[1]).index_add(0, self.row, packed)
-        return totals / self.mask.sum(1, keepdim=True).clamp(min=1)
-
     def attend(self, attention: Callable[..., Tensor], *packed: Tensor) -> Tensor:
-        """Call `attention(mask, *padded)` on groups of rows of similar length, and pack what it returns.
+        """Call `attention(mask, *padded)` on groups of sequences of similar length, and pack what it returns.
 
-        `mask` is (rows, length), or `None` when nothing is padded.
+        `mask` is (batch, length), or `None` when nothing is padded.
         """
         if not self.has_padding:
             return attention(None, *(tensor.unflatten(0, self.mask.shape) for tensor in packed)).flatten(0, 1)
@@ -66,7 +57,7 @@ class Packing:
 
 
 def _similar_lengths(mask: Tensor) -> list[tuple[list[int] | slice, int]]:
-    """Groups of rows, each with its longest row's length, cut wherever that saves enough padded attention."""
+    """Groups of sequences, each with its greatest length, cut wherever that saves enough padded attention."""
     lengths = (mask * torch.arange(1, mask.shape[1] + 1)).amax(1).clamp(min=1).tolist()
     order = sorted(range(len(lengths)), key=lambda row: -lengths[row])
     groups: list[tuple[list[int], int]] = [([], lengths[order[0]])]

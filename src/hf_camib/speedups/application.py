@@ -1,0 +1,108 @@
+"""Applies the speed-ups: to a model for as long as it trains, or to a shallow copy of it for inference."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from threading import Lock
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_camib.runtime.errors import InputError, require_extra
+from hf_camib.speedups import onednn
+from hf_camib.speedups.functional import Dropout
+from hf_camib.speedups.text_encoder import PackedForward, packable_backbones
+
+PRECISIONS = ("float32", "int8")
+_FASTER = {nn.Linear: onednn.Linear, nn.Dropout: Dropout}
+
+
+def check_precision(model: Any, precision: str) -> None:
+    if precision not in PRECISIONS:
+        raise InputError(f"Unknown precision {precision!r}. Choose from: {', '.join(PRECISIONS)}.")
+    if precision == "int8":
+        if not (packable_backbones(model) and model.device.type == "cpu" and model.dtype == torch.float32):
+            raise InputError("int8 needs a float32 DeBERTa or BERT-family model on a CPU. Leave out precision.")
+        for module in ("onnx", "onnxruntime"):
+            require_extra(module, "int8")
+
+
+@contextmanager
+def training(model: nn.Module) -> Iterator[None]:
+    """Inside, `model` takes the faster routes. Its weights and their names stay as they are."""
+    with _apply(model):
+        yield
+
+
+def _apply(model: nn.Module, precision: str | None = None) -> ExitStack:
+    """Returns what undoes it. With a `precision`, the weights must stay constant."""
+    undo = ExitStack()
+    for module in model.modules():
+        if (kind := type(module)) in _FASTER:
+            module.__class__ = _FASTER[kind]
+            undo.callback(setattr, module, "__class__", kind)
+    for backbone in packable_backbones(model):
+        if "forward" not in vars(backbone):
+            backbone.forward = PackedForward(backbone, precision)
+            undo.callback(delattr, backbone, "forward")
+    return undo
+
+
+class InferenceModel:
+    """Runs a model in eval mode with no gradients, from any thread, and never changes it.
+
+    It works on a copy that shares the model's weights and hooks, and that keeps what it derives from the backbone's
+    weights until they change. Fused optimisers and edits through `.data` do not touch a weight's version counter, so
+    one value of each row and each column is watched too.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self._lock = Lock()
+        self._copies: dict[str, nn.Module] = {}
+        self._structure: list[object] = []
+        self._probes: list[Tensor] = []
+        self._probed = torch.empty(0)
+
+    def __reduce__(self) -> tuple[type, tuple[nn.Module]]:
+        return InferenceModel, (self.model,)
+
+    @torch.no_grad()
+    def __call__(self, *, precision: str = "float32", **inputs: Any) -> Any:
+        with self._lock:
+            self._follow_changes()
+            if precision not in self._copies:
+                check_precision(self.model, precision)
+                self._copies[precision] = _shallow_copy(self.model).eval()
+                _apply(self._copies[precision], precision)
+            copy = self._copies[precision]
+        return copy(**inputs)
+
+    def _follow_changes(self) -> None:
+        modules = [self.model]
+        for parent in modules:  # Quicker than `modules()`, which builds each one's name.
+            modules += (child for child in parent._modules.values() if child is not None)
+        weights = [weight for module in modules for weight in module._parameters.values() if weight is not None]
+        structure = [*modules, *((one.data_ptr(), 0 if one.is_inference() else one._version) for one in weights)]
+        if structure == self._structure and torch.equal(torch.cat(self._probes), self._probed):
+            return
+        watched = [weight for backbone in packable_backbones(self.model) for weight in backbone.encoder.parameters()]
+        self._probes = [torch.empty(0), *(probe for weight in watched if weight.is_cpu for probe in _edges(weight))]
+        self._copies, self._structure, self._probed = {}, structure, torch.cat(self._probes)
+
+
+def _edges(weight: Tensor) -> list[Tensor]:
+    weight = weight.detach()
+    return [weight[0], weight[:, 0]] if weight.ndim == 2 else [weight.flatten()]
+
+
+def _shallow_copy(module: Any) -> Any:
+    if module is None:
+        return None
+    copy = object.__new__(type(module))
+    vars(copy).update(vars(module), _modules={name: _shallow_copy(one) for name, one in module._modules.items()})
+    vars(copy).pop("_compiled_call_impl", None)
+    # Ours, and accelerate's for mixed precision, would run the original.
+    if isinstance(module.forward, PackedForward) or "_original_forward" in vars(module):
+        vars(copy).pop("forward", None)
+    return copy

@@ -1,0 +1,112 @@
+import copy
+import platform
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from transformers import AutoModelForSequenceClassification
+
+from hf_camib import speedups
+from tests import tiny
+from tests.speedups.test_onednn import operators_of
+
+WIDE = {"hidden_size": 128, "intermediate_size": 256, "initializer_range": 0.1}
+
+
+def model_and_batch(seed=0):
+    rows = tiny.examples(12, longest=40)
+    model, processor = tiny.model_and_processor(rows, tiny.text_config(**WIDE), seed=seed)
+    return model, processor(rows)
+
+
+def key_weight(model):
+    return model.text_model.encoder.layer[0].attention.self.key_proj.weight
+
+
+def fused_step(model, batch):
+    model(**batch).loss.backward()
+    torch.optim.AdamW(model.parameters(), lr=0.05, fused=True).step()
+
+
+CHANGES = {
+    "fused step": fused_step,
+    "other weights": lambda model, batch: model.load_state_dict(model_and_batch(seed=1)[0].state_dict()),
+    "through .data": lambda model, batch: key_weight(model).data.mul_(-2),
+    "one row": lambda model, batch: key_weight(model).data[5].fill_(3),
+    "one value": lambda model, batch: key_weight(model).detach()[5, 5].fill_(300),
+    "one column": lambda model, batch: model.text_model.encoder.rel_embeddings.weight.data[:, 5].fill_(3),
+    "a module": lambda model, batch: model.head.__setitem__(1, torch.nn.Tanh()),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_inference_follows_a_change_of_the_model(change):
+    model, batch = model_and_batch()
+    fast = speedups.InferenceModel(model)
+    before = fast(**batch).logits
+    CHANGES[change](model, batch)
+    after = fast(**batch).logits
+    torch.testing.assert_close(after, model(**batch).logits, atol=1e-4, rtol=0)
+    assert (after - before).abs().max() > 1e-2
+
+
+@pytest.mark.skipif(platform.machine().lower() not in ("x86_64", "amd64"), reason="the route is for x86")
+def test_weights_are_rearranged_once():
+    model, batch = model_and_batch()
+    fast = speedups.InferenceModel(model)
+    first, second = (operators_of(lambda: fast(**batch)) for _ in range(2))
+    assert "mkldnn::_reorder_linear_weight" in first
+    assert "mkldnn::_reorder_linear_weight" not in second
+    assert "mkldnn::_linear_pointwise" in second
+
+
+def test_inference_follows_a_change_of_dtype():
+    model, batch = model_and_batch()
+    fast = speedups.InferenceModel(model)
+    single = fast(**batch).logits
+    model.double()
+    torch.testing.assert_close(fast(**batch).logits, single, atol=1e-4, rtol=0)
+
+
+def test_the_model_is_left_as_it_was():
+    model, batch = model_and_batch()
+
+    def state():
+        return [(type(module), module.training, sorted(vars(module))) for module in model.modules()]
+
+    model.train()
+    before = state()
+    speedups.InferenceModel(model)(**batch)
+    with speedups.training(model), speedups.training(model):
+        assert state() != before
+    assert state() == before
+
+
+def test_threads_get_evals_answers_from_a_model_in_training_mode():
+    rows = tiny.examples(12)
+    model, processor = tiny.model_and_processor(rows, tiny.text_config(hidden_dropout_prob=0.5), dropout=0.5)
+    expected = model(**processor(rows)).logits
+    fast = speedups.InferenceModel(model.train())
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda batch: fast(**batch).logits, [processor(row) for row in rows]))
+    torch.testing.assert_close(torch.cat(found), expected, atol=1e-4, rtol=0)
+
+
+def test_a_hook_inside_the_backbone_sees_padded_tensors():
+    model, batch = model_and_batch()
+    fast, seen = speedups.InferenceModel(model), []
+    fast(**batch)
+    model.text_model.encoder.layer[1].register_forward_hook(lambda _, inputs, output: seen.append(output[0].shape))
+    fast(**batch)
+    with speedups.training(model):
+        assert len(model(**batch, output_hidden_states=True).hidden_states) == 3
+    assert seen == [(*batch["input_ids"].shape, 128)] * 2
+
+
+@pytest.mark.parametrize("model_type", ["deberta-v2", "bert", "roberta", "electra"])
+def test_a_stock_classifier_gives_its_own_logits(model_type):
+    extra = {"pooler_hidden_size": 128} if model_type == "deberta-v2" else {"pad_token_id": 0}
+    model = AutoModelForSequenceClassification.from_config(tiny.text_config(model_type, **WIDE, **extra)).eval()
+    batch = tiny.tokenizer()([row["text"] for row in tiny.examples(12)], padding=True, return_tensors="pt")
+    found = copy.deepcopy(speedups.InferenceModel(model))(**batch).logits
+    torch.testing.assert_close(found, model(**batch).logits, atol=1e-4, rtol=0)
