@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoModelForMaskedLM, AutoModelForSequenceClassification
 
-from hf_camib import CamibConfig, CamibForSequenceClassification, InputError
+from hf_camib import CamibConfig, CamibForSequenceClassification, CamibProcessor, InputError
 from tests import tiny
 
 STREAM_SETS = [(), ("acoustic",), ("visual",), ("acoustic", "visual")]
@@ -142,3 +142,26 @@ def test_missing_weights_and_newer_formats_are_errors(tmp_path):
 def test_impossible_settings_are_refused(settings):
     with pytest.raises(InputError):
         CamibConfig(**settings)
+
+
+@pytest.mark.parametrize("streams", STREAM_SETS[1:])
+def test_a_model_without_text_learns_from_its_streams_and_reloads(streams, tmp_path):
+    rows = tiny.examples(16, streams, unaligned=streams)
+    for row in rows:
+        row[streams[-1]] += 4 * row["label"]
+    processor = CamibProcessor.fit(None, rows)
+    torch.manual_seed(0)
+    model = CamibForSequenceClassification(
+        CamibConfig(reads_text=False, streams=processor.stream_shapes, fusion_size=8)
+    )
+    optimizer = torch.optim.Adam(model.train().parameters(), lr=0.01)
+    for _ in range(20):
+        optimizer.zero_grad()
+        model(**processor(rows)).loss.backward()
+        optimizer.step()
+    assert all(weight.grad is not None for weight in model.parameters())
+    model.save_pretrained(tmp_path)
+    loaded = AutoModelForSequenceClassification.from_pretrained(tmp_path)
+    logits = torch.cat([loaded(**processor(row)).logits for row in rows])
+    torch.testing.assert_close(logits, model.eval()(**processor(rows)).logits)
+    assert logits.argmax(1).tolist() == [row["label"] for row in rows]

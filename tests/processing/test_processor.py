@@ -1,5 +1,7 @@
 import numpy as np
 import pytest
+import torch
+from datasets import Dataset
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoProcessor, RobertaTokenizer
@@ -113,3 +115,52 @@ def test_an_unread_context_takes_no_rows_from_a_stream_that_is_not_aligned():
     processor = CamibProcessor(tiny.tokenizer(), streams=streams, reads_context=False)
     batch = processor({"text": "good film", "context": "a bad day", "acoustic": [[1], [2], [3], [4], [5]]})
     assert batch["acoustic"].flatten().tolist() == [1, 2, 3, 4, 5]
+
+
+def test_an_emoji_does_not_hide_the_word_that_it_touches():
+    processor = CamibProcessor(tiny.tokenizer(), streams=UNSCALED)
+    found = tokens_and_rows(processor, {"text": "very great🙄 day", "acoustic": [[1], [2], [3]]})
+    assert found[1:-1] == [("very", 1), ("great", 2), ("[UNK]", 2), ("day", 3)]
+
+
+@pytest.mark.parametrize(
+    ("text", "unreadable"),
+    [
+        ("", True),
+        ("\u200b", True),
+        ("🙄", True),
+        ("หนังดีมากเลย good", True),
+        ("great🙄", False),
+        ("a good film zz", False),
+    ],
+)
+def test_a_text_is_unreadable_when_most_of_it_is_unknown(text, unreadable):
+    assert CamibProcessor(tiny.tokenizer()).encode([{"text": text}])[0]["unreadable"] is unreadable
+
+
+def test_shortcut_words_are_removed_and_remembered(tmp_path):
+    CamibProcessor(tiny.tokenizer(), streams=UNSCALED, shortcut_words=["very"]).save_pretrained(tmp_path)
+    found = tokens_and_rows(
+        AutoProcessor.from_pretrained(tmp_path), {"text": "a VERY day", "acoustic": [[1], [2], [3]]}
+    )
+    assert found[1:-1] == [("a", 1), ("day", 3)]
+
+
+@pytest.mark.parametrize("streams", [(), ("acoustic", "visual")])
+def test_columns_from_a_mapped_data_set_collate_to_the_same_batch(streams):
+    rows = tiny.examples(7, streams, unaligned=["visual"])
+    processor = CamibProcessor.fit(tiny.tokenizer(), rows)
+    table = Dataset.from_list([row | {name: row[name].tolist() for name in streams} | {"note": "x"} for row in rows])
+    mapped = table.map(processor, batched=True, batch_size=3)
+    torch.testing.assert_close(processor.collate(list(mapped)), dict(processor(rows)), check_dtype=False)
+    texts = table.map(lambda batch: processor(batch["text"], truncation=True, padding=True), batched=True)
+    assert texts["input_ids"][:] == processor(rows)["input_ids"].tolist()
+
+
+def test_a_processor_without_text_reloads_and_needs_no_words(tmp_path):
+    rows = tiny.examples(4, streams=["acoustic"])
+    CamibProcessor.fit(None, rows).save_pretrained(tmp_path)
+    processor = AutoProcessor.from_pretrained(tmp_path)
+    assert processor.modalities == ["acoustic"]
+    assert processor.ignored(rows[0]) == ["text"]
+    assert set(processor({"acoustic": rows[0]["acoustic"]})) == {"acoustic", "acoustic_mask"}

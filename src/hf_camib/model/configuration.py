@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.configuration_utils import SubConfigSpec
 
-from hf_camib.example import STREAMS, TASKS, Labels
+from hf_camib.example import MODALITIES, STREAMS, TASKS, Labels
 from hf_camib.runtime.errors import InputError
 from hf_camib.runtime.ranges import COUNT, DROPOUT_RATE, NON_NEGATIVE, POSITIVE_COUNT, check_ranges
 from hf_camib.runtime.remote_code import AUTO_CLASSES, SHIM_MODULE, LoadedThroughShim, write_shim
@@ -29,7 +29,7 @@ SETTING_RANGES = {
     **dict.fromkeys(("dropout", "modality_dropout"), DROPOUT_RATE),
     **dict.fromkeys(("lambda1", "lambda2", "beta"), NON_NEGATIVE),
     "fusion_size": POSITIVE_COUNT,
-    "num_interventions": COUNT,
+    **dict.fromkeys(("num_interventions", "num_domains"), COUNT),
 }
 
 
@@ -38,6 +38,7 @@ class CamibConfig(LoadedThroughShim, PreTrainedConfig):
 
     Args:
         text_config: The text encoder's configuration.
+        reads_text: Without text there is no backbone, and each stream is pooled over its frames.
         text_backbone: The name of the pretrained text encoder, for the model card.
         streams: For each of "acoustic" and "visual" that the model reads, its `width` and whether it is `aligned`
             to the words.
@@ -53,8 +54,10 @@ class CamibConfig(LoadedThroughShim, PreTrainedConfig):
         lambda2: The weight of the intervention loss (Eq. 13).
         beta: The weight of each bottleneck's KL term.
         num_interventions: How many other examples' shortcuts are added to each example (Eq. 12).
+        num_domains: How many domains Zs learns to tell apart, if any.
         tfcd: A stored TFCD calibration.
         record: The data, settings and scores of the run that made these weights, for the model card.
+        weights_fingerprint: Of the weights that `tfcd` and `record` describe. Both lapse when the weights change.
         format_version: The version of the checkpoint's layout.
     """
 
@@ -70,6 +73,7 @@ class CamibConfig(LoadedThroughShim, PreTrainedConfig):
         id2label: dict[int, str]
 
     text_config: Any = None
+    reads_text: bool = True
     text_backbone: str | None = None
     streams: dict[str, dict[str, Any]] = field(default_factory=dict)
     task: str | None = None
@@ -84,8 +88,10 @@ class CamibConfig(LoadedThroughShim, PreTrainedConfig):
     lambda2: float = 0.3
     beta: float = 1e-4
     num_interventions: int = 4
+    num_domains: int = 0
     tfcd: dict[str, Any] | None = None
     record: dict[str, Any] | None = None
+    weights_fingerprint: list[str] | None = None
     format_version: int = FORMAT_VERSION
 
     def __post_init__(self, **kwargs: Any) -> None:
@@ -110,6 +116,8 @@ class CamibConfig(LoadedThroughShim, PreTrainedConfig):
             raise InputError(f"Unknown task {self.task!r}. Choose from: {', '.join(TASKS)}.")
         if not set(self.streams) <= set(STREAMS):
             raise InputError(f"`streams` may hold {' and '.join(STREAMS)}, but holds {', '.join(self.streams)}.")
+        if not self.reads_text and (not self.streams or any(one["aligned"] for one in self.streams.values())):
+            raise InputError("A model without text needs a stream, and has no words to align one to.")
         if self.label_range is None and self.num_labels < 2:
             raise InputError("A regression model needs `label_range`, and a classifier at least two labels.")
         if self.label_range is not None and not self.label_range[0] < self.label_range[1]:
@@ -134,7 +142,7 @@ class CamibConfig(LoadedThroughShim, PreTrainedConfig):
     @property
     def modalities(self) -> list[str]:
         """In a fixed order, since saving sorts the keys of `streams`."""
-        return ["text", *(name for name in STREAMS if name in self.streams)]
+        return [name for name in MODALITIES if name in self.streams or (name == "text" and self.reads_text)]
 
     def to_diff_dict(self) -> dict[str, Any]:
         # A checkpoint states every setting of its own, so that a later change of default cannot alter it.

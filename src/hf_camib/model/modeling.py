@@ -10,10 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers import AutoModel, PreTrainedConfig, PreTrainedModel, initialization
+from transformers.modeling_outputs import BaseModelOutput
 from transformers.utils import ModelOutput, can_return_tuple
 
 from hf_camib.model import losses
 from hf_camib.model.configuration import CamibConfig
+from hf_camib.runtime import fingerprint
 from hf_camib.runtime.errors import InputError
 from hf_camib.runtime.logging import quiet_transformers
 from hf_camib.runtime.remote_code import LoadedThroughShim
@@ -81,7 +83,10 @@ def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
 
 
 class StreamEncoder(nn.Module):
-    """Acoustic or visual frames to one vector a token. Tokens attend once to frames that are not aligned to them."""
+    """Acoustic or visual frames to one vector a token. Tokens attend once to frames that are not aligned to them.
+
+    A model without text has one token, which takes the frames' mean.
+    """
 
     def __init__(self, config: CamibConfig, name: str) -> None:
         super().__init__()
@@ -93,7 +98,8 @@ class StreamEncoder(nn.Module):
         self.neighbours = nn.Linear(3 * size, size)
         self.norm = nn.LayerNorm(size)
         self.dropout = nn.Dropout(config.dropout)
-        self.query = None if self.aligned else nn.Linear(config.text_config.hidden_size, size)
+        attends = config.reads_text and not self.aligned
+        self.query = nn.Linear(config.text_config.hidden_size, size) if attends else None
 
     def forward(self, frames: Tensor | None, frame_mask: Tensor | None, text: Tensor, mask: Tensor) -> Tensor:
         """(batch, frames, input size), or `None` for a blank, to (batch, length, stream size)."""
@@ -108,7 +114,9 @@ class StreamEncoder(nn.Module):
         padded = functional.pad(hidden, (0, 0, 1, 1))
         window = torch.cat([padded[:, :-2], hidden, padded[:, 2:]], dim=-1)
         hidden = self.norm(hidden + functional.gelu(self.neighbours(window)))
-        return hidden if self.query is None else _attention(self.query(text), hidden, hidden, frame_mask)
+        if self.query is not None:
+            return _attention(self.query(text), hidden, hidden, frame_mask)
+        return hidden if self.aligned else masked_mean(hidden, frame_mask)[:, None]
 
     def _drop_modality(self, frames: Tensor, frame_mask: Tensor) -> tuple[Tensor, Tensor]:
         """Show training what a missing modality looks like: zeros, and a single frame of them when not aligned."""
@@ -236,10 +244,17 @@ class CamibPreTrainedModel(LoadedThroughShim, PreTrainedModel):
         loaded: Any = super().from_pretrained(name, *args, output_loading_info=True, **kwargs)
         model, report = loaded
         _refuse_missing(name, report["missing_keys"])
+        if model.config.weights_fingerprint is None:  # Format 1 has none.
+            fingerprint.attach(model)
         return (model, report) if output_loading_info else model
 
-    def get_input_embeddings(self) -> nn.Module:
-        return self.text_model.get_input_embeddings()
+    def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
+        if kwargs.get("state_dict") is None:
+            fingerprint.attach(self)  # Drops a calibration or a record of earlier weights.
+        super().save_pretrained(*args, **kwargs)
+
+    def get_input_embeddings(self) -> Any:
+        return None if self.text_model is None else self.text_model.get_input_embeddings()
 
     def set_input_embeddings(self, value: nn.Module) -> None:
         self.text_model.set_input_embeddings(value)
@@ -263,15 +278,17 @@ def _refuse_missing(name: object, keys: Iterable[str]) -> None:
 class CamibModel(CamibPreTrainedModel):
     """Text and streams to Zc and Zs, with no task head."""
 
-    _keys_to_ignore_on_load_unexpected = {r"^head\."}  # noqa: RUF012
+    _keys_to_ignore_on_load_unexpected = {r"^(domain_)?head\."}  # noqa: RUF012
 
     def __init__(self, config: CamibConfig) -> None:
         super().__init__(config)
-        self.text_model = AutoModel.from_config(config.text_config)
+        self.text_model: Any = AutoModel.from_config(config.text_config) if config.reads_text else None
         if getattr(self.text_model, "pooler", None) is not None:
             self.text_model.pooler = None  # Never read, and an unused weight breaks distributed training.
-        sizes = dict.fromkeys(config.modalities, config.stream_size) | {"text": config.text_config.hidden_size}
-        self.stream_encoders = nn.ModuleDict({name: StreamEncoder(config, name) for name in config.modalities[1:]})
+        sizes = {
+            name: config.text_config.hidden_size if name == "text" else config.stream_size for name in config.modalities
+        }
+        self.stream_encoders = nn.ModuleDict({name: StreamEncoder(config, name) for name in sizes if name != "text"})
         self.bottlenecks = nn.ModuleDict({name: Bottleneck(config, size) for name, size in sizes.items()})
         self.instrument = Instrument(config) if "alignment" in config.parts else None
         self.fusion = Fusion(config)
@@ -300,10 +317,16 @@ class CamibModel(CamibPreTrainedModel):
             kwargs: For the backbone: `inputs_embeds`, `position_ids`, `output_hidden_states` and the like.
         """
         inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "token_type_ids": token_type_ids, **kwargs}
-        encoded = self.text_model(**{name: value for name, value in inputs.items() if value is not None})
+        streams = {"acoustic": (acoustic, acoustic_mask), "visual": (visual, visual_mask)}
+        if self.text_model is not None:
+            encoded = self.text_model(**{name: value for name, value in inputs.items() if value is not None})
+        else:
+            frames = visual if acoustic is None else acoustic
+            if frames is None:
+                raise InputError(f"The model reads {' and '.join(self.config.modalities)}, but was given no stream.")
+            encoded = BaseModelOutput(frames.new_zeros(frames.shape[0], 1, 0, dtype=self.dtype))
         text = encoded.last_hidden_state
         mask = _token_mask(attention_mask, text)
-        streams = {"acoustic": (acoustic, acoustic_mask), "visual": (visual, visual_mask)}
         hidden = {"text": text} | {name: one(*streams[name], text, mask) for name, one in self.stream_encoders.items()}
 
         latents = {name: bottleneck(hidden[name], output_latents) for name, bottleneck in self.bottlenecks.items()}
@@ -322,7 +345,7 @@ class CamibModel(CamibPreTrainedModel):
 
 
 def _token_mask(attention_mask: Tensor | None, hidden: Tensor) -> Tensor:
-    return (torch.ones_like(hidden[..., 0]) if attention_mask is None else attention_mask).bool()
+    return (hidden.new_ones(hidden.shape[:2]) if attention_mask is None else attention_mask).bool()
 
 
 class CamibForSequenceClassification(CamibPreTrainedModel):
@@ -339,6 +362,8 @@ class CamibForSequenceClassification(CamibPreTrainedModel):
             nn.Dropout(config.dropout),
             nn.Linear(config.fusion_size, config.num_labels),
         )
+        has_domains = config.num_domains > 1 and "mask" in config.parts
+        self.domain_head = nn.Linear(config.fusion_size, config.num_domains) if has_domains else None
         self.post_init()
 
     @property
@@ -356,16 +381,27 @@ class CamibForSequenceClassification(CamibPreTrainedModel):
         visual: Tensor | None = None,
         visual_mask: Tensor | None = None,
         labels: Tensor | None = None,
+        domain_labels: Tensor | None = None,
+        sample_weights: Tensor | None = None,
         output_latents: bool = False,
         **kwargs: Any,
     ) -> CamibOutput:
-        """Takes `CamibModel`'s arguments, and `labels`: (batch,) class indices or scores."""
+        """Takes `CamibModel`'s arguments, and for the loss:
+
+        Args:
+            labels: (batch,) class indices or scores.
+            domain_labels: (batch,) indices of the domains that Zs is to hold.
+            sample_weights: (batch,) a factor on each example's total loss.
+        """
         inputs = (input_ids, attention_mask, token_type_ids, acoustic, acoustic_mask, visual, visual_mask)
         base = self.camib(*inputs, output_latents=output_latents or labels is not None, return_dict=True, **kwargs)
         logits = self.head(base.pooler_output).float()
         terms = None
         if labels is not None:
             terms = self._loss_terms(base, logits, labels.view(-1), _token_mask(attention_mask, base.last_hidden_state))
+            if self.domain_head is not None and domain_labels is not None:
+                terms["domain"] = losses.task(self.domain_head(base.shortcut).float(), domain_labels)
+            terms["total"] = self._total(terms) * (1 if sample_weights is None else sample_weights)
         latents = {name: base[name] for name in ("shortcut", "causal_share", "modality_latents") if output_latents}
         return CamibOutput(
             loss=None if terms is None else terms["total"].mean(),
@@ -401,6 +437,11 @@ class CamibForSequenceClassification(CamibPreTrainedModel):
         if "intervention" in config.parts:
             swapped = losses.intervene(base.pooler_output, base.shortcut, config.num_interventions, self.training)
             terms["intervention"] = task(self.head(swapped)).sum(0) / max(swapped.shape[0], 1)
+        return terms
+
+    def _total(self, terms: dict[str, Tensor]) -> Tensor:
+        """Eq. 13, plus each modality's own task loss and beta times its KL."""
+        config = self.config
         weights = dict.fromkeys(("alignment", "uniform", "shortcut"), config.lambda1) | {"intervention": config.lambda2}
         weights |= {f"{name}_kl": config.beta for name in config.modalities}
-        return terms | {"total": torch.stack([weights.get(name, 1.0) * term for name, term in terms.items()]).sum(0)}
+        return torch.stack([weights.get(name, 1.0) * term for name, term in terms.items()]).sum(0)

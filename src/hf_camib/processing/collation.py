@@ -16,27 +16,36 @@ class Encoded(TypedDict):
     token_type_ids: list[int]
     word_index: NDArray[np.int64]
     streams: dict[str, NDArray[np.float32]]
+    length: int  # What its cost grows with: its tokens, or without text its frames.
     truncated: bool
-    missing: list[str]  # Streams that the model reads and the example lacks.
+    unreadable: bool  # The text is empty, or the tokenizer does not know most of it.
+    missing: list[str]  # Modalities that the model reads and the example lacks.
     label: NotRequired[Any]
+    domain: NotRequired[int]
+    weight: NotRequired[float]
 
 
-def collate(rows: Sequence[Encoded], pad_id: int, with_types: bool, unaligned: Sequence[str]) -> dict[str, Tensor]:
-    mask = _mask([len(row["input_ids"]) for row in rows])
-    batch = {
-        "input_ids": _pad([row["input_ids"] for row in rows], mask, pad_id),
-        "attention_mask": mask.astype(np.int64),
-    }
-    if with_types:
-        batch["token_type_ids"] = _pad([row["token_type_ids"] for row in rows], mask)
-    for name in rows[0]["streams"]:
+_LOSS_INPUTS = {"label": "labels", "domain": "domain_labels", "weight": "sample_weights"}
+
+
+def collate(rows: Sequence[Any], tokenizer: Any, unaligned: Sequence[str]) -> dict[str, Tensor]:
+    batch = {}
+    if tokenizer is not None:
+        mask = _mask([len(row["input_ids"]) for row in rows])
+        batch["input_ids"] = _pad([row["input_ids"] for row in rows], mask, tokenizer.pad_token_id or 0)
+        batch["attention_mask"] = mask.astype(np.int64)
+        if "token_type_ids" in tokenizer.model_input_names:
+            batch["token_type_ids"] = _pad([row["token_type_ids"] for row in rows], mask)
+    for name in rows[0].get("streams", ()):
         features = [row["streams"][name] for row in rows]
+        frame_mask = _mask([len(one) for one in features])
+        batch[name] = _pad(features, frame_mask)
         if name in unaligned:
-            batch[f"{name}_mask"] = _mask([len(one) for one in features])
-        batch[name] = _pad(features, batch.get(f"{name}_mask", mask))
-    if all("label" in row for row in rows):
-        labels = np.array([row["label"] for row in rows])
-        batch["labels"] = labels.astype(np.float32 if labels.dtype.kind == "f" else np.int64)
+            batch[f"{name}_mask"] = frame_mask
+    for key, name in _LOSS_INPUTS.items():
+        if all(key in row for row in rows):
+            values = np.array([row[key] for row in rows])
+            batch[name] = values.astype(np.float32 if values.dtype.kind == "f" else np.int64)
     return {name: torch.from_numpy(values) for name, values in batch.items()}
 
 

@@ -13,7 +13,7 @@ from hf_camib.runtime.errors import InputError
 from hf_camib.runtime.logging import logger
 
 MAX_FEATURE_ROWS = 20_000
-_MAX_DEVIATIONS = 20.0  # A column that barely varied in training must not swamp the rest later.
+_MAX_Z_SCORE = 20.0  # A column that barely varied in training must not swamp the rest later.
 
 
 def feature_rows(example: Example, name: str, width: int | None) -> NDArray[np.float32]:
@@ -45,7 +45,7 @@ class Stream:
     name: str
     aligned: bool
     mean: NDArray[np.float32]
-    deviation: NDArray[np.float32]
+    std: NDArray[np.float32]
 
     @classmethod
     def fit(cls, name: str, examples: Iterable[Example]) -> "Stream":
@@ -67,16 +67,16 @@ class Stream:
         if repaired:
             logger.info(f"{repaired} non-finite {name} values in the training rows become their column's mean.")
         mean, mean_square = sums[1:] / np.maximum(sums[0], 1)
-        deviation = np.sqrt(np.maximum(mean_square - mean**2, 0))
-        is_constant = deviation <= 1e-6 * np.abs(mean)
-        return cls(name, aligned, mean.astype(np.float32), np.where(is_constant, 1, deviation).astype(np.float32))
+        std = np.sqrt(np.maximum(mean_square - mean**2, 0))
+        is_constant = std <= 1e-6 * np.abs(mean)
+        return cls(name, aligned, mean.astype(np.float32), np.where(is_constant, 1, std).astype(np.float32))
 
     @classmethod
     def from_dict(cls, name: str, saved: dict[str, Any]) -> "Stream":
         return cls(name, saved["aligned"], *(np.array(saved[key], dtype=np.float32) for key in ("mean", "deviation")))
 
     def to_dict(self) -> dict[str, Any]:
-        return {"aligned": self.aligned, "mean": self.mean.tolist(), "deviation": self.deviation.tolist()}
+        return {"aligned": self.aligned, "mean": self.mean.tolist(), "deviation": self.std.tolist()}
 
     @property
     def width(self) -> int:
@@ -88,8 +88,8 @@ class Stream:
             return np.zeros((len(word_index) if self.aligned else 1, self.width), dtype=np.float32)
         rows = feature_rows(example, self.name, self.width)
         with np.errstate(over="ignore"):
-            scaled = np.where(np.isfinite(rows), (rows - self.mean) / self.deviation, 0)
-        scaled = scaled.clip(-_MAX_DEVIATIONS, _MAX_DEVIATIONS)
+            scaled = np.where(np.isfinite(rows), (rows - self.mean) / self.std, 0)
+        scaled = scaled.clip(-_MAX_Z_SCORE, _MAX_Z_SCORE)
         if not self.aligned:
             return scaled
         words, with_context = aligned_row_counts(example)

@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
+import regex
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
 NO_WORD = -1
+_SYMBOLS = regex.compile(r"(?:(?=[\p{So}\p{Extended_Pictographic}])\X)+")
 
 
 @dataclass
@@ -17,6 +20,16 @@ class Tokens:
     type_ids: list[int]
     word_index: NDArray[np.int64]  # Into the context's words and then the text's; NO_WORD for special tokens.
     truncated: bool
+    unknown_share: float  # Of the text's characters, those in unknown tokens. 1 for a text with no tokens.
+
+
+NO_TOKENS = Tokens([], [], np.empty(0, dtype=np.int64), False, 0.0)
+
+
+class _Side(NamedTuple):
+    ids: list[int]
+    word_index: NDArray[np.int64]
+    unknown_share: float
 
 
 class PairTokenizer:
@@ -37,29 +50,38 @@ class PairTokenizer:
         return [slot for at, slot in enumerate(slots) if slot[0] is None or at == 0 or slots[at - 1][0] != slot[0]]
 
     def __call__(self, contexts: Sequence[list[str]], texts: Sequence[list[str]], max_length: int) -> list[Tokens]:
-        sides = [*texts, *(context for context in contexts if context)]
-        encodings = self.tokenizer.__call__(
-            [" ".join(words) for words in sides], add_special_tokens=False, return_attention_mask=False, verbose=False
-        ).encodings
-        pieces = [
-            (found.ids, _word_of_token(words, found.offsets)) for words, found in zip(sides, encodings, strict=True)
-        ]
-        context_pieces = iter(pieces[len(texts) :])
-        no_pieces: tuple[list[int], NDArray[np.int64]] = ([], np.empty(0, dtype=np.int64))
+        sides = self._encode([*texts, *(context for context in contexts if context)])
+        context_sides, no_context = iter(sides[len(texts) :]), _Side([], NO_TOKENS.word_index, 0)
         return [
-            self._join(next(context_pieces) if context else no_pieces, (ids, words + len(context)), max_length)
-            for context, (ids, words) in zip(contexts, pieces, strict=False)
+            self._join(next(context_sides) if context else no_context, text, len(context), max_length)
+            for context, text in zip(contexts, sides, strict=False)
         ]
 
-    def _join(
-        self, context: tuple[list[int], NDArray[np.int64]], text: tuple[list[int], NDArray[np.int64]], max_length: int
-    ) -> Tokens:
-        kept_context = min(len(context[0]), max_length - (len(self._pair) - 2) - len(text[0]))
-        if kept_context > 0:
-            template, sides = self._pair, [(context[0][-kept_context:], context[1][-kept_context:]), text]
-        else:
-            room = max_length - (len(self._single) - 1)
-            template, sides = self._single, [(text[0][:room], text[1][:room])]
+    def _encode(self, texts: Sequence[list[str]], split_symbols: bool = True) -> list[_Side]:
+        encodings = self.tokenizer.__call__(
+            [" ".join(words) for words in texts], add_special_tokens=False, return_attention_mask=False, verbose=False
+        ).encodings
+        unknown_id, sides = self.tokenizer.unk_token_id, []
+        for words, encoding in zip(texts, encodings, strict=True):
+            ids, offsets = encoding.ids, encoding.offsets
+            side = _Side(ids, _word_of_token(words, offsets), 0.0 if ids else 1.0)
+            if unknown_id in ids:
+                is_unknown, sizes = np.array(ids) == unknown_id, np.diff(offsets)[:, 0]
+                side = side._replace(unknown_share=float(sizes[is_unknown].sum() / max(sizes.sum(), 1)))
+                # WordPiece gives up on a whole word for one unknown character, such as an emoji that touches it.
+                spaced = list(words)
+                for index in set(side.word_index[is_unknown]) if split_symbols else ():
+                    spaced[index] = _SYMBOLS.sub(r" \g<0> ", words[index]).strip()
+                side = side if spaced == words else self._encode([spaced], split_symbols=False)[0]
+            sides.append(side)
+        return sides
+
+    def _join(self, context: _Side, text: _Side, context_words: int, max_length: int) -> Tokens:
+        kept_context = min(len(context.ids), max_length - (len(self._pair) - 2) - len(text.ids))
+        template = self._pair if kept_context > 0 else self._single
+        room = max_length - (len(self._single) - 1)
+        sides = [(context.ids[-kept_context:], context.word_index[-kept_context:])] if kept_context > 0 else []
+        sides.append((text.ids[:room], text.word_index[:room] + context_words))
         ids: list[int] = []
         type_ids: list[int] = []
         word_index = []
@@ -68,8 +90,8 @@ class PairTokenizer:
             ids += side_ids
             type_ids += [type_id] * len(side_ids)
             word_index.append(side_words)
-        truncated = sum(len(side_ids) for side_ids, _ in sides) < len(context[0]) + len(text[0])
-        return Tokens(ids, type_ids, np.concatenate(word_index), truncated)
+        truncated = sum(len(side_ids) for side_ids, _ in sides) < len(context.ids) + len(text.ids)
+        return Tokens(ids, type_ids, np.concatenate(word_index), truncated, text.unknown_share)
 
 
 def _word_of_token(words: list[str], offsets: list[tuple[int, int]]) -> NDArray[np.int64]:
