@@ -6,13 +6,13 @@ Importing the package registers its model with the Auto classes, and its tasks w
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from transformers import AutoConfig, AutoModelForSequenceClassification, AutoProcessor
+from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification, AutoProcessor
 from transformers.pipelines import PIPELINE_REGISTRY
 
 from hf_camib.example import Labels
 from hf_camib.inference.pipelines import PIPELINES
 from hf_camib.model.configuration import CamibConfig
-from hf_camib.model.modeling import CamibForSequenceClassification
+from hf_camib.model.modeling import CamibForSequenceClassification, CamibModel
 from hf_camib.processing.processor import CamibProcessor
 from hf_camib.runtime.errors import InputError
 from hf_camib.tfcd import TFCD, TFCDConfig
@@ -25,6 +25,7 @@ __all__ = [
     "TFCD",
     "CamibConfig",
     "CamibForSequenceClassification",
+    "CamibModel",
     "CamibProcessor",
     "CamibTrainer",
     "InputError",
@@ -34,6 +35,7 @@ __all__ = [
 ]
 
 AutoConfig.register(CamibConfig.model_type, CamibConfig)
+AutoModel.register(CamibConfig, CamibModel)
 AutoModelForSequenceClassification.register(CamibConfig, CamibForSequenceClassification)
 AutoProcessor.register(CamibConfig, CamibProcessor)
 for _task, _pipeline in PIPELINES.items():

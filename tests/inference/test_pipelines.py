@@ -93,11 +93,11 @@ def test_debiasing_subtracts_both_biases_with_the_other_modalities_blank(classes
 def test_a_words_share_is_the_mean_of_its_pieces_masks():
     detect, _ = multimodal()
     masks = []
-    detect.model.mask_generator.register_forward_hook(lambda module, inputs, mask: masks.append(mask.numpy()))
+    detect.model.camib.mask_generator.register_forward_hook(lambda module, inputs, mask: masks.append(mask.numpy()))
     words = detect({"text": "playing good"}, explain=True)["explanation"]["words"]
     assert [word["word"] for word in words] == ["playing", "good"]
     assert [word["causal_share"] for word in words] == pytest.approx(
-        [masks[0][1:3].mean(), masks[0][3].mean()], abs=1e-6
+        [masks[0][0, 1:3].mean(), masks[0][0, 3].mean()], abs=1e-6
     )
 
 
@@ -164,8 +164,6 @@ def test_a_precision_that_cannot_run_is_refused(monkeypatch):
         detect(rows, precision="int4")
     with pytest.raises(InputError, match="BERT-family"):
         multimodal(backbone=tiny.text_config("electra"))[0](rows, precision="int8")
-    with pytest.raises(InputError, match="for inference"):
-        detect.model(**detect.processor(rows), precision="int8")
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     with pytest.raises(InputError, match=r'pip install "\.\[int8\]"'):
         detect(rows, precision="int8")

@@ -6,9 +6,9 @@ from typing import Any
 
 from hf_camib.cli.parser import FlagParser
 from hf_camib.example import SPLITS
-from hf_camib.model.modeling import PRECISIONS
 from hf_camib.runtime.flags import pick
 from hf_camib.runtime.logging import is_main_process, logger
+from hf_camib.speedups import PRECISIONS
 
 
 def _parse_model_and_rows(parser: FlagParser, split: str | None, *groups: Any) -> tuple[dict[str, Any], Any, Any]:

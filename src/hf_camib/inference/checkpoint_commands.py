@@ -54,7 +54,7 @@ def predict_file(
         kept, read = tee(rows)
         return map(record, kept, predictor.predict(map(_example_of, read), **settings))
 
-    rows = rows_for(predictor.model.config, data, split, labelled=False)
+    rows = rows_for(predictor.model, data, split, labelled=False)
     records = _with_progress(stream_across_processes(work, rows))
     if is_main_process():
         write_records(output, records)
@@ -78,7 +78,7 @@ def evaluate_file(
                 [*notes_on(prediction)],
             )
 
-    rows = rows_for(predictor.model.config, data, split, labelled=True)
+    rows = rows_for(predictor.model, data, split, labelled=True)
     found = list(_with_progress(stream_across_processes(work, rows)))
     if not found:
         raise InputError(f"{data.dataset} has no rows to evaluate.")
@@ -102,7 +102,7 @@ def calibrate_checkpoint(
     if output is not None and output.exists() and any(output.iterdir()):
         raise InputError(f"{output} is not empty. Choose another --output_dir.")
     edited = _edited_card(source)
-    rows = rows_for(predictor.model.config, data, split, labelled=True)
+    rows = rows_for(predictor.model, data, split, labelled=True)
     report = predictor.calibrate(map(_example_of, rows), config)
     if is_main_process() and output is not None:
         saving.save_checkpoint(predictor.model, predictor.processor, output)

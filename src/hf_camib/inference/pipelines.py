@@ -14,6 +14,7 @@ from hf_camib.metrics import probabilities
 from hf_camib.model.modeling import CamibForSequenceClassification
 from hf_camib.processing.processor import CamibProcessor
 from hf_camib.runtime.errors import InputError
+from hf_camib.speedups import check_precision
 from hf_camib.tfcd import CalibrationReport, TFCDConfig
 
 
@@ -53,7 +54,7 @@ class CamibPipeline(Pipeline):
     def _sanitize_parameters(self, **settings: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
         if unknown := set(settings) - {"top_k", "debias", "explain", "precision"}:
             raise InputError(f"Unknown setting {min(unknown)!r}. Use top_k, debias, explain, precision or batch_size.")
-        self.model.check_precision(settings.get("precision", "float32"))
+        check_precision(self.model, settings.get("precision", "float32"))
         forward = {name: value for name, value in settings.items() if name != "top_k"}
         return {}, forward, {"top_k": settings["top_k"]} if "top_k" in settings else {}
 

@@ -6,7 +6,6 @@ from os import PathLike
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from hf_camib.example import Example, each_example
@@ -16,6 +15,7 @@ from hf_camib.processing.processor import CamibProcessor
 from hf_camib.runtime.batching import in_length_order, windows
 from hf_camib.runtime.errors import InputError, loading
 from hf_camib.runtime.processes import map_across_processes
+from hf_camib.speedups import InferenceModel
 from hf_camib.tfcd import TFCD, Calibration, CalibrationReport, TFCDConfig
 
 _WINDOW = 1024
@@ -50,7 +50,8 @@ class Predictor:
         self, model: CamibForSequenceClassification, processor: CamibProcessor, across_processes: bool = False
     ) -> None:
         self.model, self.processor, self.labels = model, processor, model.config.labels
-        self.mask_token: str | None = processor.tokenizer.mask_token
+        self.mask_token: str | None = getattr(processor.tokenizer, "mask_token", None)
+        self.backend = InferenceModel(model)
         self.across_processes = across_processes
         self._parsed: tuple[dict[str, Any] | None, Calibration | None] = (None, None)
 
@@ -114,59 +115,45 @@ class Predictor:
         examples = self._read(given)
         for example in examples:
             example.pop("label", None)
-        rows = self.processor.encode(examples)
-        calibration, counterfactuals = self.calibration, []
-        if calibration is not None and (how.explain or (debias and calibration.needs_word_pass)):
-            counterfactuals = [calibration.counterfactual(example) for example in examples]
-        results = self._run([*rows, *self.processor.encode(counterfactuals)], how)
-        raw, word = np.split(np.array([outputs for outputs, _ in results]), [len(rows)])
-        final = calibration.debias(raw, word) if debias and calibration is not None else raw
+        rows: list[Encoded] = []
+        shares: list[NDArray | None] = []
+
+        def run(inputs: list[Example]) -> NDArray:
+            rows.extend(self.processor.encode(inputs))
+            outputs, found = zip(*self._run(rows, how), strict=True)
+            shares.extend(found)
+            return np.array(outputs)
+
+        if self.calibration is not None and (debias or how.explain):
+            final, raw, masked, word = self.calibration.apply(run, examples, how.explain)
+        else:
+            final, raw, masked, word = (raw := run(examples)), raw, None, None
         return [
             Prediction(
-                example=examples[at],
+                example=example,
                 encoded=rows[at],
                 raw_outputs=raw[at],
-                outputs=final[at],
+                outputs=(final if debias else raw)[at],
                 ignored=self.processor.ignored(given[at]),
-                transcribed=examples[at].get("text") != given[at].get("text"),
-                causal_share=results[at][1],
-                counterfactual=counterfactuals[at] if counterfactuals else None,
-                word_outputs=word[at] if counterfactuals else None,
+                transcribed=example.get("text") != given[at].get("text"),
+                causal_share=shares[at],
+                counterfactual=None if masked is None else masked[at],
+                word_outputs=None if word is None else word[at],
             )
-            for at in range(len(rows))
+            for at, example in enumerate(examples)
         ]
 
     def _run(self, rows: list[Encoded], how: _Pass) -> list[tuple[NDArray, NDArray | None]]:
-        """Each row's outputs and causal shares. Rows that the model cannot tell apart, such as a text with no word
-        to mask and its counterfactual, run once."""
-        keys = [
-            (tuple(row["input_ids"]), tuple(row["token_type_ids"]))
-            if len(row["missing"]) == len(row["streams"])
-            else at
-            for at, row in enumerate(rows)
-        ]
-        distinct = dict(zip(keys, rows, strict=True))
-        was_training = self.model.training
-        if was_training:
-            self.model.eval()
-        try:
-            results = in_length_order(
-                list(distinct.values()),
-                [len(row["input_ids"]) for row in distinct.values()],
-                lambda batch: self._forward(batch, how),
-                max_rows=_MAX_ROWS if how.batch_size is None else how.batch_size,
-                max_tokens=_CPU_TOKENS if self.model.device.type == "cpu" else _ACCELERATOR_TOKENS,
-            )
-        finally:
-            if was_training:
-                self.model.train()
-        by_key = dict(zip(distinct, results, strict=True))
-        return [by_key[key] for key in keys]
+        return in_length_order(
+            rows,
+            [row["length"] for row in rows],
+            lambda batch: self._forward(batch, how),
+            max_rows=_MAX_ROWS if how.batch_size is None else how.batch_size,
+            max_tokens=_CPU_TOKENS if self.model.device.type == "cpu" else _ACCELERATOR_TOKENS,
+        )
 
-    @torch.no_grad()
     def _forward(self, rows: Sequence[Encoded], how: _Pass) -> list[tuple[NDArray, NDArray | None]]:
-        device = self.model.device
-        batch = {name: tensor.to(device) for name, tensor in self.processor.collate(rows).items()}
-        output = self.model(**batch, output_causal_share=how.explain, precision=how.precision)
+        batch = {name: tensor.to(self.model.device) for name, tensor in self.processor.collate(rows).items()}
+        output = self.backend(**batch, output_latents=how.explain, precision=how.precision)
         shares = output.causal_share.float().cpu().numpy() if how.explain else [None] * len(rows)
         return list(zip(output.logits.cpu().double().numpy(), shares, strict=True))
