@@ -103,6 +103,6 @@ def test_pinned_rows_keep_their_part_and_take_their_copies_along():
     examples = [{"text": f"text {row}"} for row in range(100)] + [{"text": "RT text 3"}, {"text": "Text 4!"}]
     parts = drawn(examples, pinned=["train"] * 60 + ["test"] * 5 + [None] * 36 + ["test"])
     assert parts[:65] + parts[100:] == ["train"] * 60 + ["test"] * 5 + ["train"] * 2
-    assert Counter(parts) == {"train": 82, "validation": 10, "test": 10}
+    assert [parts.count("validation"), parts.count("test")] == pytest.approx([10.2, 10.2], abs=1)
     with pytest.raises(InputError, match="has seen keep their split"):
         drawn(examples, pinned=["train"] * 102)

@@ -168,7 +168,7 @@ def test_a_hub_data_set_keeps_its_class_names_and_embedded_media(monkeypatch):
     def part(labels):
         rows = [{"sentence": f"{label} {row}", "label": label} for row, label in enumerate(labels)]
         for number, row in enumerate(rows):
-            row |= {"image": {"bytes": b"picture %d" % number}, "audio": {"bytes": b"sound", "path": "a.wav"}}
+            row |= {"image": {"bytes": b"picture %d" % number}, "audio": {"bytes": b"sound %d" % number, "path": "a.wav"}}
         return datasets.Dataset.from_list(rows, features=features)
 
     hub = {("org/jokes", "en"): {"train": part([0, 1] * 10), "validation": part([0, 1]), "test": part([-1] * 5)}}
@@ -177,7 +177,7 @@ def test_a_hub_data_set_keeps_its_class_names_and_embedded_media(monkeypatch):
     assert (corpus.name, corpus.labels, corpus.task, sizes(corpus)) == ("org/jokes", HUMOR_CLASSES, "humor", [18, 2, 2])
     row = corpus.splits["validation"][0]
     assert (row["text"], row["label"], row["image"]["bytes"]) == ("0 0", 1, b"picture 0")
-    assert Path(row["audio"]).read_bytes() == b"sound"
+    assert Path(row["audio"]).read_bytes() == b"sound 0"
     assert len(examples("org/jokes", "test", dataset_config="en")) == 5
 
 
