@@ -168,7 +168,10 @@ def test_a_hub_data_set_keeps_its_class_names_and_embedded_media(monkeypatch):
     def part(labels):
         rows = [{"sentence": f"{label} {row}", "label": label} for row, label in enumerate(labels)]
         for number, row in enumerate(rows):
-            row |= {"image": {"bytes": b"picture %d" % number}, "audio": {"bytes": b"sound %d" % number, "path": "a.wav"}}
+            row |= {
+                "image": {"bytes": b"picture %d" % number},
+                "audio": {"bytes": b"sound %d" % number, "path": "a.wav"},
+            }
         return datasets.Dataset.from_list(rows, features=features)
 
     hub = {("org/jokes", "en"): {"train": part([0, 1] * 10), "validation": part([0, 1]), "test": part([-1] * 5)}}

@@ -180,12 +180,12 @@ def _anneal(
         gain, before = move(block, 1)
         undo(*before)
         trials.append(abs(gain))
-    heat = float(np.mean(trials)) or 1e-9
+    scale = float(np.mean(trials)) or 1e-9
     penalty = 1.0
     offset, excess, shift, best_shift, best = balance.start, 0.0, 0.0, 0.0, in_test.copy()
     for step in tqdm(range(steps), desc="Annealing", leave=False, disable=None):
         penalty = min(penalty * PENALTY_STEP, 1e6) if excess else max(penalty / PENALTY_STEP, 0.1)
-        kind, pick, other_pick, chance = rng.random(4).tolist()
+        kind, pick, other_pick, uniform = rng.random(4).tolist()
         leaving = (0,) if kind < 0.2 else (1,) if kind < 0.4 else (0, 1)  # The sides that give up a block.
         if leaving != (0, 1) and len(sides[leaving[0]]) <= 2 - leaving[0]:  # No part may run empty.
             continue
@@ -194,7 +194,7 @@ def _anneal(
         new_offset = sum((sign * block_terms[block] for block, sign in moves), offset)
         new_excess = sum(max(abs(value) - 1, 0) for value in new_offset.tolist())
         gains, befores = zip(*(move(block, sign) for block, sign in moves), strict=True)
-        if sum(gains) / heat - penalty * (new_excess - excess) < COOLING ** (step / steps) * math.log(1 - chance):
+        if sum(gains) / scale - penalty * (new_excess - excess) < COOLING ** (step / steps) * math.log(1 - uniform):
             for before in reversed(befores):
                 undo(*before)
             continue

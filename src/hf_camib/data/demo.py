@@ -12,7 +12,7 @@ from hf_camib.data.corpus import Corpus, Tally
 from hf_camib.example import SARCASM_CLASSES, Example
 
 ROWS = {"train": 1600, "validation": 300, "test": 500}
-WIDTHS = {"acoustic": 8, "visual": 6}
+DIMS = {"acoustic": 8, "visual": 6}
 
 _OPENINGS = ("", "oh", "well", "honestly", "so", "wow")
 _SUBJECTS = ("meeting", "weather", "train", "coffee", "film", "printer", "holiday", "homework", "lunch", "concert")
@@ -40,7 +40,7 @@ def _generate(tally: Tally) -> Iterator[tuple[str, Example]]:
             polarity, tone = random.choice(list(_SHARES), p=list(_SHARES.values()))
             slots = (_OPENINGS, ("the", "this", "that"), _SUBJECTS, _VERBS, _DEGREES, _VERDICTS[polarity])
             words = " ".join(random.choice(choices) for choices in slots).split()
-            streams = {name: random.normal(size=(len(words), width)) for name, width in WIDTHS.items()}
+            streams = {name: random.normal(size=(len(words), dim)) for name, dim in DIMS.items()}
             for name in _CARRIERS[random.integers(len(_CARRIERS))]:
                 streams[name][:, :2] += 1.5 * tone
             yield (

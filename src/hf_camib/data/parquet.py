@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict
@@ -15,17 +14,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from datasets import Dataset, Features, Image
 
+from hf_camib.data.arrow import BATCH_ROWS, parquet_rows
 from hf_camib.data.builder import build_corpus
-from hf_camib.data.columns import MATRIX_TYPES
 from hf_camib.data.corpus import Corpus, Tally
 from hf_camib.example import Labels
+from hf_camib.runtime.atomic import staging_for
 from hf_camib.runtime.errors import InputError
 
 FORMAT_VERSION = 1
 MANIFEST = "hf_camib_corpus.json"
 FIELDS = ("name", "task", "credit", "made_split")
 RECORDINGS = ("audio", "video")
-BATCH_ROWS = 256
 
 
 def is_converted(path: str | Path) -> bool:
@@ -44,9 +43,8 @@ def write_corpus(corpus: Corpus, folder: str | Path, *, description: str = "") -
     folder = Path(folder).resolve()
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise InputError(f"{folder} is not empty. Remove it, or choose another output folder.")
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        staged = Path(scratch) / "corpus"  # Moved into place whole, so that a failure leaves nothing half written.
+    with staging_for(folder.parent) as stage:
+        staged = stage / folder.name
         (staged / "data").mkdir(parents=True)
         copies: dict[str, str] = {}
         for split, rows in corpus.splits.items():
@@ -55,7 +53,6 @@ def write_corpus(corpus: Corpus, folder: str | Path, *, description: str = "") -
         manifest |= {"format_version": FORMAT_VERSION, "labels": asdict(corpus.labels), "splits": list(corpus.splits)}
         (staged / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
         (staged / "README.md").write_text(_card(corpus, description), encoding="utf-8")
-        staged.replace(folder)
 
 
 def read_corpus(folder: str | Path) -> Corpus:
@@ -137,20 +134,5 @@ def _card(corpus: Corpus, description: str) -> str:
 
 def _read_rows(folder: Path, paths: Mapping[str, Path], tally: Tally) -> Iterator[tuple[str, Any]]:
     for split, path in paths.items():
-        try:
-            with pq.ParquetFile(path, pre_buffer=False) as file:
-                for batch in file.iter_batches(BATCH_ROWS):
-                    columns = {key: _cells(key, batch[key], folder) for key in batch.schema.names}
-                    for cells in zip(*columns.values(), strict=True):
-                        yield split, dict(zip(columns, cells, strict=True))
-        except pa.ArrowException as error:
-            raise InputError(f"{path} is cut off or is not a Parquet file ({error}). Convert it again.") from error
-
-
-def _cells(key: str, column: pa.Array, folder: Path) -> list[Any]:
-    if key in MATRIX_TYPES:
-        width = column.type.shape[1]
-        return [cell.values.flatten().to_numpy().reshape(-1, width) for cell in column.storage]
-    if key in RECORDINGS:
-        return [str(folder / place) if _is_local(place) else place for place in column.to_pylist()]
-    return column.to_pylist()
+        for row in parquet_rows(path):
+            yield split, row | {key: str(folder / row[key]) for key in RECORDINGS if _is_local(row.get(key))}

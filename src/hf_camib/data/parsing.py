@@ -1,4 +1,4 @@
-"""Numbers and times as people write them, in a table or in Python."""
+"""Numbers, times and split names as people write them, in a table or in Python."""
 
 import math
 import re
@@ -6,6 +6,11 @@ import unicodedata
 from typing import Any
 
 NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?", re.ASCII)
+SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "val", "dev", "eval"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
 CLOCK_TIME = re.compile(r"(?:(\d+):)?(\d+):(\d\d(?:[.,]\d+)?)")
 
 

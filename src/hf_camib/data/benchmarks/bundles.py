@@ -4,27 +4,27 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from hf_camib.data.benchmarks.cells import reading
+from hf_camib.data.benchmarks.layout import BenchmarkCopy, Request, Rows, existing_files, layout_errors
 from hf_camib.data.benchmarks.mmsa import read_mmsa_split
-from hf_camib.data.benchmarks.source import SPLIT_NAMES, Request, Rows, Source, present
 from hf_camib.data.benchmarks.word_rows import read_hkt_rows, read_sentiment_rows
 from hf_camib.data.corpus import Tally
+from hf_camib.data.parsing import SPLIT_NAMES
 from hf_camib.data.pickles import load_pickle
 from hf_camib.runtime.errors import InputError
 
 HKT_BENCHMARKS = ("ur_funny", "mustard")
 
 
-def find_named(folder: Path, request: Request) -> Iterator[Source]:
+def find_named(folder: Path, request: Request) -> Iterator[BenchmarkCopy]:
     """Bundles under the names that they are published with."""
     mmsa_names = () if request.name in HKT_BENCHMARKS else ("aligned_50.pkl", "unaligned_50.pkl")
-    for path in present(folder, f"{request.name}.pkl", *mmsa_names):
-        yield Source([path], partial(read_bundle, path, request))
+    for path in existing_files(folder, f"{request.name}.pkl", *mmsa_names):
+        yield BenchmarkCopy([path], partial(read_bundle, path, request))
 
 
-def find_renamed(folder: Path, request: Request) -> Iterator[Source]:
+def find_renamed(folder: Path, request: Request) -> Iterator[BenchmarkCopy]:
     for path in sorted([*folder.glob("*.pkl"), *folder.glob("*.pickle")]):
-        yield Source([path], partial(read_bundle, path, request))
+        yield BenchmarkCopy([path], partial(read_bundle, path, request))
 
 
 def read_bundle(path: Path, request: Request, tally: Tally) -> Rows:
@@ -39,7 +39,7 @@ def read_bundle(path: Path, request: Request, tally: Tally) -> Rows:
             tally.note(f"{key!r} in {path.name} is not a split, and is left out.")
             continue
         part, split = content.pop(key), SPLIT_NAMES[key]
-        with reading(path, request.name):
+        with layout_errors(path, request.name):
             if isinstance(part, dict) and "text_bert" not in part:
                 raise InputError(_wordless(path, request.name))
             is_hkt = not isinstance(part, dict) and len(part) > 0 and len(part[0]) == 4

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from hf_camib.data.benchmarks import bundles, mmsa, mmsd, mustard, sdk, ur_funny, word_rows
 from hf_camib.data.benchmarks.downloads import HubFolder, WebFile
-from hf_camib.data.benchmarks.source import Finder
+from hf_camib.data.benchmarks.layout import Finder
 from hf_camib.example import HUMOR_CLASSES, SARCASM_CLASSES, SENTIMENT_SCORES, Labels
 
 

@@ -8,9 +8,18 @@ from typing import Any
 import huggingface_hub
 import numpy as np
 
-from hf_camib.data.benchmarks.cells import as_score, as_text, reading, segment
-from hf_camib.data.benchmarks.source import SPLIT_NAMES, Request, Rows, Source, present
+from hf_camib.data.benchmarks.layout import (
+    BenchmarkCopy,
+    Request,
+    Rows,
+    as_score,
+    as_text,
+    existing_files,
+    layout_errors,
+    segment,
+)
 from hf_camib.data.corpus import Tally
+from hf_camib.data.parsing import SPLIT_NAMES
 from hf_camib.data.tables.records import read_records
 from hf_camib.example import Example
 from hf_camib.runtime.errors import InputError
@@ -18,14 +27,14 @@ from hf_camib.runtime.errors import InputError
 BERT = "google-bert/bert-base-uncased"
 
 
-def find_label_table(folder: Path, request: Request) -> Iterator[Source]:
-    for path in present(folder, "label.csv"):
-        yield Source([path], partial(read_label_table, path, request))
+def find_label_table(folder: Path, request: Request) -> Iterator[BenchmarkCopy]:
+    for path in existing_files(folder, "label.csv"):
+        yield BenchmarkCopy([path], partial(read_label_table, path, request))
 
 
-def find_renamed_table(folder: Path, request: Request) -> Iterator[Source]:
+def find_renamed_table(folder: Path, request: Request) -> Iterator[BenchmarkCopy]:
     for path in sorted(folder.glob("*.[ct]sv")):
-        yield Source([path], partial(read_label_table, path, request))
+        yield BenchmarkCopy([path], partial(read_label_table, path, request))
 
 
 def read_label_table(path: Path, request: Request, tally: Tally) -> Rows:
@@ -36,7 +45,7 @@ def read_label_table(path: Path, request: Request, tally: Tally) -> Rows:
                 f"{path} is not MMSA's label.csv: it has no column {', '.join(sorted(missing))}. "
                 "To train on it as a table of your own, pass it as --dataset."
             )
-        with reading(path, "MMSA", number):
+        with layout_errors(path, "MMSA", number):
             if (split := SPLIT_NAMES.get(cells["mode"].lower())) is None:
                 raise ValueError(f"the mode {cells['mode']!r} is not train, valid or test")
             example = _clip(cells["video_id"], cells["clip_id"], cells["text"], cells["label"], request)
@@ -53,7 +62,7 @@ def read_mmsa_split(columns: Mapping[str, Any], path: Path, split: str, request:
     aligned = "audio_lengths" not in columns
     vocabulary = _bert_vocabulary() if aligned else []
     for index, name in enumerate(columns["id"]):
-        with reading(path, "MMSA", f"{index + 1} of {split}"):
+        with layout_errors(path, "MMSA", f"{index + 1} of {split}"):
             video, clip = as_text(name).split("$_$")
             text, label = as_text(columns["raw_text"][index]), columns["regression_labels"][index]
             example = _clip(video, clip, text, label, request)

@@ -6,9 +6,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from hf_camib.data.benchmarks.cells import as_class, as_text, load_json, reading
-from hf_camib.data.benchmarks.source import SPLIT_NAMES, Request, Rows, Source, files_by_split, media_by_id, present
+from hf_camib.data.benchmarks.layout import (
+    BenchmarkCopy,
+    Request,
+    Rows,
+    as_class,
+    as_text,
+    existing_files,
+    files_by_split,
+    layout_errors,
+    load_json,
+    media_by_id,
+)
 from hf_camib.data.corpus import Tally
+from hf_camib.data.parsing import SPLIT_NAMES
 from hf_camib.data.tables.records import read_records
 from hf_camib.example import Example
 
@@ -22,16 +33,16 @@ JSON_FOLDERS = {"mmsd": "text_json_clean", "mmsd2": "text_json_final"}  # "clean
 Posts = Callable[[Path, Tally], Iterator[Example]]
 
 
-def find_lists(folder: Path, request: Request) -> Iterator[Source]:
-    yield from _source({path: LISTS[path.name] for path in present(folder, *LISTS)}, _listed_posts, folder)
+def find_lists(folder: Path, request: Request) -> Iterator[BenchmarkCopy]:
+    yield from _source({path: LISTS[path.name] for path in existing_files(folder, *LISTS)}, _listed_posts, folder)
 
 
-def find_json(folder: Path, request: Request) -> Iterator[Source]:
+def find_json(folder: Path, request: Request) -> Iterator[BenchmarkCopy]:
     if folder.name == JSON_FOLDERS[request.name] or folder.name not in JSON_FOLDERS.values():
         yield from _source(files_by_split(folder, "{}.json"), _json_posts, folder)
 
 
-def find_parquet(folder: Path, request: Request) -> Iterator[Source]:
+def find_parquet(folder: Path, request: Request) -> Iterator[BenchmarkCopy]:
     if folder.name == HUB_FOLDERS[request.name] or not folder.name.startswith("mmsd-"):
         shards = {
             path: split for name, split in SPLIT_NAMES.items() for path in sorted(folder.glob(f"{name}-*.parquet"))
@@ -39,15 +50,15 @@ def find_parquet(folder: Path, request: Request) -> Iterator[Source]:
         yield from _source(shards, _parquet_posts, folder)
 
 
-def _source(splits: Mapping[Path, str], posts: Posts, folder: Path) -> Iterator[Source]:
+def _source(splits: Mapping[Path, str], posts: Posts, folder: Path) -> Iterator[BenchmarkCopy]:
     if splits:
         pictures = media_by_id(".jpg", folder / "dataset_image", folder.parent / "dataset_image")
-        yield Source(list(splits), partial(_read, splits, posts, pictures), media=pictures)
+        yield BenchmarkCopy(list(splits), partial(_read, splits, posts, pictures), media=pictures)
 
 
 def _read(splits: Mapping[Path, str], posts: Posts, pictures: Mapping[str, str], tally: Tally) -> Rows:
     for path, split in splits.items():
-        with reading(path, "MMSD"):
+        with layout_errors(path, "MMSD"):
             for post in posts(path, tally):
                 yield split, {"image": pictures.get(post["id"]), **post}
 
@@ -63,7 +74,7 @@ def _listed_posts(path: Path, tally: Tally) -> Iterator[Example]:
         for number, line in enumerate(file, 1):
             if not line.strip():
                 continue
-            with reading(path, "MMSD", number):
+            with layout_errors(path, "MMSD", number):
                 name, text, *labels = ast.literal_eval(line.strip())
                 post = _post(name, text, labels[-1])  # The first of two labels comes from the hashtag.
             if FILTERED_WORDS.isdisjoint(text.split()):
@@ -74,13 +85,13 @@ def _listed_posts(path: Path, tally: Tally) -> Iterator[Example]:
 
 def _json_posts(path: Path, tally: Tally) -> Iterator[Example]:
     for number, row in enumerate(load_json(path), 1):
-        with reading(path, "MMSD2.0", number):
+        with layout_errors(path, "MMSD2.0", number):
             post = _post(row["image_id"], row["text"], row["label"])
         yield post
 
 
 def _parquet_posts(path: Path, tally: Tally) -> Iterator[Example]:
     for number, row in read_records(path):
-        with reading(path, "MMSD2.0", number):
+        with layout_errors(path, "MMSD2.0", number):
             post: Example = {**_post(row["id"], row["text"], row["label"]), "image": row["image"]}
         yield post

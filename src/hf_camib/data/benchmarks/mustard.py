@@ -9,8 +9,18 @@ from typing import Any
 import numpy as np
 
 from hf_camib.data.benchmarks import bundles
-from hf_camib.data.benchmarks.cells import as_class, as_text, load_json, reading
-from hf_camib.data.benchmarks.source import SPLIT_SEED, Request, Rows, Source, media_by_id, present
+from hf_camib.data.benchmarks.layout import (
+    SPLIT_SEED,
+    BenchmarkCopy,
+    Request,
+    Rows,
+    as_class,
+    as_text,
+    existing_files,
+    layout_errors,
+    load_json,
+    media_by_id,
+)
 from hf_camib.data.corpus import Tally
 from hf_camib.data.pickles import load_pickle
 from hf_camib.data.splitting import Links, assign_splits, normalize_text
@@ -22,39 +32,39 @@ HELD_OUT_SHOW = "FRIENDS"
 FRACTIONS = {"train": 0.85, "validation": 0.15}
 
 
-def find(folder: Path, request: Request) -> Iterator[Source]:
-    if present(folder, TEXT):
+def find(folder: Path, request: Request) -> Iterator[BenchmarkCopy]:
+    if existing_files(folder, TEXT):
         clips = media_by_id(".mp4", folder / "utterances_final", folder / "videos" / "utterances_final")
-        files = present(folder, TEXT, FOLDS, AUDIO, VISUAL)
-        yield Source(files, partial(_read, folder, clips, request), media=clips, made_split=True)
+        files = existing_files(folder, TEXT, FOLDS, AUDIO, VISUAL)
+        yield BenchmarkCopy(files, partial(_read, folder, clips, request), media=clips, made_split=True)
 
 
-def find_hkt(folder: Path, request: Request) -> Iterator[Source]:
-    yield from (_under_folds(source, request) for source in bundles.find_named(folder, request))
+def find_hkt(folder: Path, request: Request) -> Iterator[BenchmarkCopy]:
+    yield from (_under_folds(copy, request) for copy in bundles.find_named(folder, request))
 
 
-def find_renamed_hkt(folder: Path, request: Request) -> Iterator[Source]:
-    yield from (_under_folds(source, request) for source in bundles.find_renamed(folder, request))
+def find_renamed_hkt(folder: Path, request: Request) -> Iterator[BenchmarkCopy]:
+    yield from (_under_folds(copy, request) for copy in bundles.find_renamed(folder, request))
 
 
-def _under_folds(source: Source, request: Request) -> Source:
+def _under_folds(copy: BenchmarkCopy, request: Request) -> BenchmarkCopy:
     """HKT's file keeps its own split unless another is asked for."""
     if request.fold is None and request.subset is None:
-        return source
-    files = [*source.files, *present(source.files[0].parent, TEXT, FOLDS)]
-    return Source(files, partial(_read_hkt, source, request), made_split=True)
+        return copy
+    files = [*copy.files, *existing_files(copy.files[0].parent, TEXT, FOLDS)]
+    return BenchmarkCopy(files, partial(_read_hkt, copy, request), made_split=True)
 
 
 def _read(folder: Path, clips: Mapping[str, str], request: Request, tally: Tally) -> Rows:
     import h5py
 
     rows = _split_text(folder, request)
-    audio = load_pickle(folder / AUDIO) if present(folder, AUDIO) else {}
+    audio = load_pickle(folder / AUDIO) if existing_files(folder, AUDIO) else {}
     with ExitStack() as stack:
-        with reading(folder / VISUAL, "MUStARD"):
-            visual = stack.enter_context(h5py.File(folder / VISUAL)) if present(folder, VISUAL) else {}
+        with layout_errors(folder / VISUAL, "MUStARD"):
+            visual = stack.enter_context(h5py.File(folder / VISUAL)) if existing_files(folder, VISUAL) else {}
         for name, (split, example) in rows.items():
-            with reading(folder, "MUStARD", name):
+            with layout_errors(folder, "MUStARD", name):
                 acoustic = np.asarray(audio[name]).T if name in audio else None  # Stored features first.
                 frames = visual[name][()] if name in visual else None
             if acoustic is not None or frames is not None:
@@ -62,14 +72,14 @@ def _read(folder: Path, clips: Mapping[str, str], request: Request, tally: Tally
             yield split, {**example, "video": clips.get(name)}
 
 
-def _read_hkt(source: Source, request: Request, tally: Tally) -> Rows:
-    path = source.files[0]
-    if not present(path.parent, TEXT):
+def _read_hkt(copy: BenchmarkCopy, request: Request, tally: Tally) -> Rows:
+    path = copy.files[0]
+    if not existing_files(path.parent, TEXT):
         raise InputError(
             f"{path} has one fixed split. For --fold or --subset, put MUStARD's {TEXT} and {FOLDS} beside it."
         )
     rows = _split_text(path.parent, request)
-    for _, example in source.read(tally):
+    for _, example in copy.read(tally):
         if example["id"] not in rows:
             raise InputError(f"{path} has the id {example['id']!r} twice, or {TEXT} lacks it. Use published files.")
         split, original = rows.pop(example["id"])
@@ -78,7 +88,7 @@ def _read_hkt(source: Source, request: Request, tally: Tally) -> Rows:
 
 
 def _split_text(folder: Path, request: Request) -> dict[str, tuple[str, Any]]:
-    with reading(folder / TEXT, "MUStARD"):
+    with layout_errors(folder / TEXT, "MUStARD"):
         examples = [_example(folder / TEXT, name, row) for name, row in load_json(folder / TEXT).items()]
     if request.subset:
         tested = {place for place, example in enumerate(examples) if example["group"] == HELD_OUT_SHOW}
@@ -91,7 +101,7 @@ def _split_text(folder: Path, request: Request) -> dict[str, tuple[str, Any]]:
 
 
 def _example(path: Path, name: str, row: Mapping[str, Any]) -> dict[str, Any]:
-    with reading(path, "MUStARD", name):
+    with layout_errors(path, "MUStARD", name):
         text, context = as_text(row["utterance"]), [as_text(sentence) for sentence in row["context"]]
         example = {"id": name, "text": text, "context": context, "label": as_class(row["sarcasm"])}
         metadata = {key: as_text(row[key]) for key in ("speaker", "show") if key in row}
@@ -105,7 +115,7 @@ def _fold_positions(path: Path, fold: int, count: int) -> set[int]:
             f"MUStARD's folds need {path}. Get it from data/ in https://github.com/soujanyaporia/MUStARD, "
             "or pass --subset speaker_independent."
         )
-    with reading(path, "MUStARD"):
+    with layout_errors(path, "MUStARD"):
         train, test = (np.asarray(part).tolist() for part in load_pickle(path)[fold])
         if sorted(train + test) != list(range(count)):
             raise ValueError(f"fold {fold} does not share out the {count} rows of {TEXT}")

@@ -12,10 +12,19 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from hf_camib.data.alignment import average_over_words
-from hf_camib.data.benchmarks.cells import as_score, as_text, reading, segment
+from hf_camib.data.benchmarks.layout import (
+    BenchmarkCopy,
+    Request,
+    Rows,
+    as_score,
+    as_text,
+    existing_files,
+    layout_errors,
+    segment,
+)
 from hf_camib.data.benchmarks.mmsa import read_label_table
-from hf_camib.data.benchmarks.source import SPLIT_NAMES, Request, Rows, Source, present
 from hf_camib.data.corpus import Tally
+from hf_camib.data.parsing import SPLIT_NAMES
 from hf_camib.example import STREAMS
 from hf_camib.runtime.errors import InputError
 
@@ -27,14 +36,16 @@ MOSI_SPLITS = ["train"] * 52 + ["validation"] * 10 + ["test"] * 31
 SHIFTED_WORDS = "CMU_MOSI_ModifiedTimestampedWords"
 
 
-def find(folder: Path, request: Request) -> Iterator[Source]:
-    """One source for each choice of files, since a folder may hold two versions of a stream."""
+def find(folder: Path, request: Request) -> Iterator[BenchmarkCopy]:
+    """One copy for each choice of files, since a folder may hold two versions of a stream."""
     paths = sorted(folder.glob("*.csd"), key=lambda path: (path.stem == SHIFTED_WORDS, path.name))
     choices = {role: named for role, mark in ROLES.items() if (named := [p for p in paths if mark in p.stem.lower()])}
     if choices:
-        folds = [*sorted(folder.glob("*_std_folds.py")), *present(folder, "label.csv")][:1]
+        folds = [*sorted(folder.glob("*_std_folds.py")), *existing_files(folder, "label.csv")][:1]
         for chosen in product(*choices.values()):
-            yield Source([*chosen, *folds], partial(_read, dict(zip(choices, chosen, strict=True)), folds, request))
+            yield BenchmarkCopy(
+                [*chosen, *folds], partial(_read, dict(zip(choices, chosen, strict=True)), folds, request)
+            )
 
 
 def _read(paths: Mapping[str, Path], folds: Sequence[Path], request: Request, tally: Tally) -> Rows:
@@ -48,24 +59,24 @@ def _read(paths: Mapping[str, Path], folds: Sequence[Path], request: Request, ta
     with ExitStack() as stack:
         videos = {}
         for role, path in paths.items():
-            with reading(path, "the SDK"):
+            with layout_errors(path, "the SDK"):
                 (root,) = stack.enter_context(h5py.File(path)).values()
                 videos[role] = root["data"]
         shift = int(videos["words"].parent.name == f"/{SHIFTED_WORDS}")
         splits = _video_splits(sorted({key.partition("[")[0] for key in videos["labels"]}), folds, request, tally)
         for key in tqdm(videos["labels"], desc="Aligning to words", leave=False):
             video, _, first = key.rstrip("]").partition("[")  # Files that the SDK has aligned hold a segment a key.
-            with reading(paths["labels"], "the SDK", key):
+            with layout_errors(paths["labels"], "the SDK", key):
                 scores, spans = _timed(videos["labels"][key])
                 segments = list(enumerate(zip(map(as_score, scores), spans.tolist(), strict=True), int(first or 0)))
             if video not in splits or key not in videos["words"]:
                 tally.dropped("no words" if video in splits else "the video is in no split", len(segments))
                 continue
-            with reading(paths["words"], "the SDK", key):
+            with layout_errors(paths["words"], "the SDK", key):
                 words, times = _words(videos["words"][key], shift)
             streams = {}
             for name in filter(videos.__contains__, STREAMS):
-                with reading(paths[name], "the SDK", key):
+                with layout_errors(paths[name], "the SDK", key):
                     streams[name] = _per_word(videos[name], key, times)
             tally.repaired("the words file is one word out of step with its times", shift * len(segments))
             for index, (score, (start, end)) in segments:
@@ -106,7 +117,7 @@ def _video_splits(videos: list[str], folds: Sequence[Path], request: Request, ta
     if folds and folds[0].suffix == ".csv":
         return {example["group"]: split for split, example in read_label_table(folds[0], request, tally)}
     if folds:
-        with reading(folds[0], "the SDK"):  # Parsed, never run.
+        with layout_errors(folds[0], "the SDK"):  # Parsed, never run.
             lists = [line for line in ast.parse(folds[0].read_bytes()).body if isinstance(line, ast.Assign)]
             names = [ast.unparse(line.targets[0]).removeprefix("standard_").removesuffix("_fold") for line in lists]
             return {

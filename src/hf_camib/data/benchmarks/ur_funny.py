@@ -5,9 +5,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from hf_camib.data.benchmarks.cells import as_class, as_text, load_json, reading, spoken
-from hf_camib.data.benchmarks.source import SPLIT_NAMES, Request, Rows, Source, files_by_split, present
+from hf_camib.data.benchmarks.layout import (
+    BenchmarkCopy,
+    Request,
+    Rows,
+    aligned_example,
+    as_class,
+    as_text,
+    existing_files,
+    files_by_split,
+    layout_errors,
+    load_json,
+)
 from hf_camib.data.corpus import Tally
+from hf_camib.data.parsing import SPLIT_NAMES
 from hf_camib.data.pickles import load_pickle
 from hf_camib.example import Example
 from hf_camib.runtime.errors import InputError
@@ -16,41 +27,41 @@ REQUIRED = ("data_folds.pkl", "language_sdk.pkl", "humor_label_sdk.pkl")
 FEATURES = ("covarep_features_sdk.pkl", "openface_features_sdk.pkl")
 
 
-def find_pickles(folder: Path, request: Request) -> Iterator[Source]:
-    if present(folder, *REQUIRED[:2]):
-        yield Source(present(folder, *REQUIRED, *FEATURES), partial(_read_pickles, folder))
+def find_pickles(folder: Path, request: Request) -> Iterator[BenchmarkCopy]:
+    if existing_files(folder, *REQUIRED[:2]):
+        yield BenchmarkCopy(existing_files(folder, *REQUIRED, *FEATURES), partial(_read_pickles, folder))
 
 
-def find_json(folder: Path, request: Request) -> Iterator[Source]:
+def find_json(folder: Path, request: Request) -> Iterator[BenchmarkCopy]:
     if splits := files_by_split(folder, "urfunny_dataset_{}.json"):
-        yield Source(list(splits), partial(_read_json, splits))
+        yield BenchmarkCopy(list(splits), partial(_read_json, splits))
 
 
 def _read_json(splits: Mapping[Path, str], tally: Tally) -> Rows:
     for path, split in splits.items():
-        with reading(path, "UR-FUNNY"):
+        with layout_errors(path, "UR-FUNNY"):
             rows = load_json(path).items()
         for name, row in rows:
-            with reading(path, "UR-FUNNY", name):
+            with layout_errors(path, "UR-FUNNY", name):
                 *context, text = (" ".join(words) for words in _sentences(row))
                 example: Example = {"id": name, "text": text, "label": as_class(row["label"])}
             yield split, {**example, "context": [sentence for sentence in context if sentence]}
 
 
 def _read_pickles(folder: Path, tally: Tally) -> Rows:
-    if missing := [name for name in REQUIRED if not present(folder, name)]:
-        is_first_version = present(folder, "word_embedding_indexes_sdk.pkl")
+    if missing := [name for name in REQUIRED if not existing_files(folder, name)]:
+        is_first_version = existing_files(folder, "word_embedding_indexes_sdk.pkl")
         reason = (
             "is UR-FUNNY version 1, which has other ids and no words" if is_first_version else f"lacks {missing[0]}"
         )
         raise InputError(f"{folder} {reason}. Use version 2's files, or leave out --data_dir to download HKT's.")
     folds, language, labels = (load_pickle(folder / name) for name in REQUIRED)
-    streams = [load_pickle(folder / name) if present(folder, name) else None for name in FEATURES]
-    with reading(folder / REQUIRED[0], "UR-FUNNY"):
+    streams = [load_pickle(folder / name) if existing_files(folder, name) else None for name in FEATURES]
+    with layout_errors(folder / REQUIRED[0], "UR-FUNNY"):
         # The other files also hold ids that are in no fold.
         places = [(SPLIT_NAMES[fold], name) for fold, names in folds.items() for name in names]
     for split, name in places:
-        with reading(folder, "UR-FUNNY", name):
+        with layout_errors(folder, "UR-FUNNY", name):
             sentences = _sentences(language[name])
             acoustic, visual = (
                 [None] * len(sentences)
@@ -59,7 +70,7 @@ def _read_pickles(folder: Path, tally: Tally) -> Rows:
                 for stream in streams
             )
             *context, punchline = zip(sentences, acoustic, visual, strict=True)
-            example = spoken(punchline, context, "ur_funny", tally)
+            example = aligned_example(punchline, context, "ur_funny", tally)
             example.update({"id": str(name), "label": as_class(labels[name])})
         if not any(streams):
             del example["feature_source"]

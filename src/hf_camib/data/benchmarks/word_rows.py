@@ -5,8 +5,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from hf_camib.data.benchmarks.cells import as_class, as_id, as_score, as_text, reading, spoken
-from hf_camib.data.benchmarks.source import Request, Rows, Source, files_by_split, present
+from hf_camib.data.benchmarks.layout import (
+    BenchmarkCopy,
+    Request,
+    Rows,
+    aligned_example,
+    as_class,
+    as_id,
+    as_score,
+    as_text,
+    existing_files,
+    files_by_split,
+    layout_errors,
+)
 from hf_camib.data.corpus import Tally
 from hf_camib.data.pickles import load_pickle
 from hf_camib.example import Example
@@ -15,20 +26,22 @@ from hf_camib.runtime.errors import InputError
 CLUE_FOLDERS = {"2class": "split_dataset_2", "7class": "split_dataset_7classes_1"}
 
 
-def find_misa(folder: Path, request: Request) -> Iterator[Source]:
+def find_misa(folder: Path, request: Request) -> Iterator[BenchmarkCopy]:
     splits = files_by_split(folder, "{}.pkl")
-    if splits and not present(folder, "test_OOD.pkl"):
-        yield Source(list(splits), partial(_read_split_files, splits))
+    if splits and not existing_files(folder, "test_OOD.pkl"):
+        yield BenchmarkCopy(list(splits), partial(_read_split_files, splits))
 
 
-def find_clue(folder: Path, request: Request) -> Iterator[Source]:
-    if not present(folder, "test_OOD.pkl"):
+def find_clue(folder: Path, request: Request) -> Iterator[BenchmarkCopy]:
+    if not existing_files(folder, "test_OOD.pkl"):
         return
     if folder.name.startswith("split_dataset") and folder.name != CLUE_FOLDERS[request.subset or "2class"]:
         return
     splits = {folder / "test_OOD.pkl": "test"}
     splits |= {path: split for path, split in files_by_split(folder, "{}.pkl").items() if split != "test"}
-    yield Source([*splits, *present(folder, "test_IID.pkl")], partial(_read_clue, splits, folder / "test_IID.pkl"))
+    yield BenchmarkCopy(
+        [*splits, *existing_files(folder, "test_IID.pkl")], partial(_read_clue, splits, folder / "test_IID.pkl")
+    )
 
 
 def _read_split_files(splits: Mapping[Path, str], tally: Tally) -> Rows:
@@ -55,13 +68,13 @@ def read_sentiment_rows(rows: Sequence[Any], path: Path, split: str, tally: Tall
     if not isinstance(rows, list | tuple):
         raise InputError(f"{path} should hold a list of utterances, but holds a {type(rows).__name__}.")
     for number, row in enumerate(rows, 1):
-        with reading(path, "MAG-BERT or MISA", f"{number} of {split}"):
+        with layout_errors(path, "MAG-BERT or MISA", f"{number} of {split}"):
             features, label, name = row
             if len(features) == 4:
                 (_, visual, acoustic, words), source = features, "misa"
             else:
                 (words, visual, acoustic), source = features, "mag_bert"
-            example = spoken((words, acoustic, visual), [], source, tally)
+            example = aligned_example((words, acoustic, visual), [], source, tally)
             example.update({"id": as_id(name), "label": as_score(label)})
             if isinstance(name, str | bytes):
                 example["group"] = example["id"].partition("[")[0]
@@ -70,10 +83,10 @@ def read_sentiment_rows(rows: Sequence[Any], path: Path, split: str, tally: Tall
 
 def read_hkt_rows(rows: Sequence[Any], path: Path, split: str, tally: Tally) -> Rows:
     for number, row in enumerate(rows, 1):
-        with reading(path, "HKT", f"{number} of {split}"):
+        with layout_errors(path, "HKT", f"{number} of {split}"):
             (text, visual, acoustic, _), (sentences, context_visual, context_acoustic, _), name, label = row
             context = [sentence for sentence in map(as_text, sentences) if sentence.strip()]
             before = (" ".join(context).split(), context_acoustic, context_visual)
-            example: Example = spoken((as_text(text).split(), acoustic, visual), [before], "hkt", tally)
+            example: Example = aligned_example((as_text(text).split(), acoustic, visual), [before], "hkt", tally)
             example.update({"id": as_id(name), "context": context, "label": as_class(label)})
         yield split, example

@@ -7,8 +7,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hf_camib.data.tables.columns import plain_name
-from hf_camib.data.tables.label_mapping import LabelMapper, check_score, read_label
-from hf_camib.data.tables.label_words import NO, YES, LabelKey, is_negated, label_key, positive_of, shown, task_of
+from hf_camib.data.tables.labels import (
+    NO,
+    YES,
+    LabelKey,
+    LabelMapper,
+    check_score,
+    is_negated,
+    label_key,
+    positive_of,
+    read_label,
+    shown,
+    task_of,
+)
 from hf_camib.data.tables.options import TableOptions
 from hf_camib.example import HUMOR_CLASSES, SARCASM_CLASSES, Labels
 from hf_camib.runtime.errors import InputError

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from hf_camib.data import arrow
 from hf_camib.data.tables.grids import Record, read_delimited, read_workbook
 from hf_camib.data.tables.options import TableOptions
 from hf_camib.runtime.errors import InputError
@@ -34,17 +35,6 @@ def read_records(path: Path, options: TableOptions | None = None) -> Iterator[Re
         raise InputError(f"{path.name} nests its lists too deeply to be a table.") from error
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
-
-
-def read_class_names(path: Path) -> dict[str, list[str]]:
-    """The class names that a file stores for its columns of class indices. Only Parquet has a place for them."""
-    if path.suffix.lower() != ".parquet":
-        return {}
-    import pyarrow.parquet as pq
-
-    from hf_camib.data.tables.arrow import class_names
-
-    return class_names(pq.read_schema(path))
 
 
 def _read_json_lines(path: Path, options: TableOptions) -> Iterator[Record]:
@@ -96,16 +86,7 @@ def _as_cells(row: Any, path: Path, number: int) -> dict[str, Any]:
 
 
 def _read_parquet(path: Path, options: TableOptions) -> Iterator[Record]:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    from hf_camib.data.tables.arrow import BATCH_ROWS, arrow_rows
-
-    try:
-        with pq.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20) as file:
-            yield from enumerate(arrow_rows(file.iter_batches(BATCH_ROWS)), 1)
-    except pa.ArrowException as error:
-        raise InputError(f"{path.name} is cut off or is not a Parquet file: {error}") from error
+    return enumerate(arrow.parquet_rows(path), 1)
 
 
 READERS = {

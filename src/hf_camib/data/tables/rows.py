@@ -6,12 +6,12 @@ from itertools import chain, islice
 from typing import Any
 
 from hf_camib.data.context import preceding_turns
-from hf_camib.data.parsing import as_number
+from hf_camib.data.parsing import SPLIT_NAMES, as_number
 from hf_camib.data.tables.cells import is_empty, to_example
 from hf_camib.data.tables.columns import UnlabelledError, find_columns, plain_name
-from hf_camib.data.tables.label_mapping import LabelMapper, read_label
+from hf_camib.data.tables.labels import LabelMapper, read_label
 from hf_camib.data.tables.options import TableOptions
-from hf_camib.data.tables.sources import SPLIT_NAMES, Source, Table, open_source
+from hf_camib.data.tables.sources import Table, TableSet, open_source
 from hf_camib.example import MEDIA, STREAMS, Example, Labels, words_of
 from hf_camib.runtime.errors import InputError
 from hf_camib.runtime.logging import logger
@@ -88,12 +88,14 @@ def column_names(source: str, options: TableOptions) -> list[str]:
     return list(dict.fromkeys(name for _, cells in records for name in cells))
 
 
-def splits_by_table(source: Source, options: TableOptions) -> bool:
+def splits_by_table(source: TableSet, options: TableOptions) -> bool:
     """Whether the tables' names give the split. A lone table called `train` may still have a split column."""
     return not options.split_column and len({table.split for table in source.tables}) > 1
 
 
-def read_entries(source: Source, table: Table, options: TableOptions, ignored: Collection[str] = ()) -> Iterator[Entry]:
+def read_entries(
+    source: TableSet, table: Table, options: TableOptions, ignored: Collection[str] = ()
+) -> Iterator[Entry]:
     entries = _entries(source, table, options, ignored)
     return _with_context(list(entries), options.context_turns, table.name) if options.context_turns else entries
 
@@ -117,7 +119,7 @@ def _with_context(entries: list[Entry], turns: int, name: str) -> Iterator[Entry
     return iter(entries)
 
 
-def _entries(source: Source, table: Table, options: TableOptions, ignored: Collection[str]) -> Iterator[Entry]:
+def _entries(source: TableSet, table: Table, options: TableOptions, ignored: Collection[str]) -> Iterator[Entry]:
     """Yield a table's rows. One that has no id gets its position, which blank lines and titles do not change."""
     records = table.records()
     sample = list(islice(records, COLUMN_SAMPLE_ROWS))

@@ -7,18 +7,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from hf_camib.data.arrow import BATCH_ROWS, arrow_rows, class_names
+from hf_camib.data.parsing import SPLIT_NAMES
 from hf_camib.data.tables.columns import plain_name
 from hf_camib.data.tables.grids import Record
 from hf_camib.data.tables.options import TableOptions
-from hf_camib.data.tables.records import READERS, read_class_names, read_records
+from hf_camib.data.tables.records import READERS, read_records
 from hf_camib.runtime.errors import InputError
 from hf_camib.runtime.logging import logger
 
-SPLIT_NAMES = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("validation", "valid", "val", "dev", "eval"), "validation"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -33,24 +30,25 @@ class Table:
 
 
 @dataclass(frozen=True)
-class Source:
+class TableSet:
     name: str
     tables: Sequence[Table]
 
 
-def open_source(source: str, options: TableOptions) -> Source:
+def open_source(source: str, options: TableOptions) -> TableSet:
     path = Path(source).expanduser()
     if path.is_dir():
-        return Source(path.resolve().name, _folder_tables(path, options))
+        return TableSet(path.resolve().name, _folder_tables(path, options))
     if path.exists():
-        return Source(path.stem, [_file_table(path, path.name, None, options)])
+        return TableSet(path.stem, [_file_table(path, path.name, None, options)])
     if HUB_ID.fullmatch(str(source)) and path.suffix.lower() not in READERS:
-        return Source(source, _hub_tables(source, options))
+        return TableSet(source, _hub_tables(source, options))
     raise InputError(f"There is no file or folder {source}, and it is not a Hub id of the form owner/name.")
 
 
 def _file_table(path: Path, name: str, split: str | None, options: TableOptions) -> Table:
-    return Table(name, partial(read_records, path, options), partial(read_class_names, path), split, path.absolute())
+    stored_names = partial(class_names, path) if path.suffix.lower() == ".parquet" else dict
+    return Table(name, partial(read_records, path, options), stored_names, split, path.absolute())
 
 
 def _split_in(name: str) -> str | None:
@@ -89,8 +87,6 @@ def _by_split(tables: list[Table], where: str, remedy: str) -> list[Table]:
 
 def _hub_tables(repo_id: str, options: TableOptions) -> list[Table]:
     import datasets
-
-    from hf_camib.data.tables.arrow import BATCH_ROWS, arrow_rows, class_names
 
     try:
         splits = datasets.load_dataset(repo_id, options.dataset_config)

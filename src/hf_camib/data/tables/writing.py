@@ -5,7 +5,6 @@ import csv
 import io
 import json
 import math
-import os
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,7 +12,11 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
+import pyarrow as pa
+import pyarrow.parquet as pq
+
 from hf_camib.data.parsing import NUMBER
+from hf_camib.runtime.atomic import staging_for
 from hf_camib.runtime.errors import InputError
 
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".json", ".parquet")
@@ -31,30 +34,22 @@ def write_records(path: Path | None, records: Iterable[Mapping[str, Any]]) -> No
             sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
         with tempfile.TemporaryFile("w+", encoding="ascii") as spool:
             _write_delimited(sys.stdout, _fill(spool, records), spool, ",")
-        return
+        return None
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES or path.is_dir():
         raise InputError(f"Cannot write {path}. Give a file name that ends in one of {', '.join(SUFFIXES)}.")
-    unfinished = path.with_name(f".{path.name}.{os.getpid()}.part")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        unfinished.touch()
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from error
-    try:
-        with tempfile.TemporaryFile("w+", encoding="ascii", dir=path.parent) as spool:
+        with staging_for(path.parent) as stage, tempfile.TemporaryFile("w+", encoding="ascii", dir=stage) as spool:
             columns = _fill(spool, records)
             if suffix == ".parquet":
-                _write_parquet(unfinished, columns, spool)
-            else:
-                with unfinished.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-                    if suffix in (".csv", ".tsv"):
-                        _write_delimited(file, columns, spool, "," if suffix == ".csv" else "\t")
-                    else:
-                        _write_json(file, spool, as_array=suffix == ".json")
-        unfinished.replace(path)
-    finally:
-        unfinished.unlink(missing_ok=True)
+                return _write_parquet(stage / path.name, columns, spool)
+            with (stage / path.name).open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+                if suffix in (".csv", ".tsv"):
+                    _write_delimited(file, columns, spool, "," if suffix == ".csv" else "\t")
+                else:
+                    _write_json(file, spool, as_array=suffix == ".json")
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
 def _fill(spool: IO[str], records: Iterable[Mapping[str, Any]]) -> list[str]:
@@ -113,9 +108,6 @@ def _inert(cell: Any) -> str:
 
 
 def _write_parquet(path: Path, columns: list[str], spool: IO[str]) -> None:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
     def batches() -> Iterator[dict[str, list[Any]]]:
         records = _spooled(spool)
         while batch := list(islice(records, PARQUET_BATCH_ROWS)):

@@ -12,11 +12,12 @@ from hf_camib.data.corpus import Corpus, Pin, Tally
 from hf_camib.data.splitting import Links, assign_splits, links_of
 from hf_camib.data.tables.columns import UnlabelledError
 from hf_camib.data.tables.label_inference import LabelScheme, LabelSurvey, infer_labels
-from hf_camib.data.tables.label_words import LabelKey
+from hf_camib.data.tables.labels import LabelKey
 from hf_camib.data.tables.options import TableOptions
 from hf_camib.data.tables.rows import Entry, read_entries
-from hf_camib.data.tables.sources import Source, Table, open_source
+from hf_camib.data.tables.sources import Table, TableSet, open_source
 from hf_camib.example import SPLITS, Example, Labels
+from hf_camib.runtime.atomic import staging_for
 from hf_camib.runtime.errors import InputError
 from hf_camib.runtime.logging import logger
 
@@ -88,7 +89,9 @@ def _metadata(entry: Entry) -> dict[str, str]:
     return {name: str(cell).strip() for name, cell in cells.items() if isinstance(cell, str | int | float)}
 
 
-def _survey(source: Source, options: TableOptions, pin: Pin | None) -> tuple[list[Table], list[_Outline], LabelSurvey]:
+def _survey(
+    source: TableSet, options: TableOptions, pin: Pin | None
+) -> tuple[list[Table], list[_Outline], LabelSurvey]:
     tables, outlines, survey = [], [], LabelSurvey()
     blanks: list[str] = []
     places: dict[tuple[str, str], str] = {}
@@ -175,8 +178,9 @@ def _with_media_files(example: Example) -> Any:
     for key in ("audio", "video"):
         if isinstance(content := stored.get(key), bytes):
             path = cached_assets_path("hf_camib", "tables", "recordings") / hashlib.sha256(content).hexdigest()
-            if not path.exists() or path.stat().st_size != len(content):
-                path.write_bytes(content)
+            if not path.exists():
+                with staging_for(path.parent) as stage:
+                    (stage / path.name).write_bytes(content)
             stored[key] = str(path)
     return stored
 

@@ -2,9 +2,13 @@
 
 import json
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.parquet as pq
+
+from hf_camib.runtime.errors import InputError
 
 BATCH_ROWS = 256
 
@@ -15,8 +19,17 @@ def arrow_rows(batches: Iterable[pa.RecordBatch | pa.Table]) -> Iterator[dict[st
             yield dict(zip(batch.column_names, cells, strict=True))
 
 
-def class_names(schema: pa.Schema) -> dict[str, list[str]]:
+def parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
+    try:
+        with pq.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20) as file:
+            yield from arrow_rows(file.iter_batches(BATCH_ROWS))
+    except pa.ArrowException as error:
+        raise InputError(f"{path.name} is cut off or is not a Parquet file: {error}") from error
+
+
+def class_names(source: pa.Schema | Path) -> dict[str, list[str]]:
     """The names that `datasets` stores for each of its `ClassLabel` columns."""
+    schema = pq.read_schema(source) if isinstance(source, Path) else source
     info = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {})
     features = info.get("features", {})
     return {column: kind["names"] for column, kind in features.items() if "names" in kind and "_type" in kind}

@@ -11,8 +11,8 @@ import xxhash
 from datasets import DatasetDict
 
 from hf_camib.data.benchmarks.catalogue import BENCHMARKS
+from hf_camib.data.benchmarks.layout import SPLIT_SEED, BenchmarkCopy, Request, Rows
 from hf_camib.data.benchmarks.locating import locate
-from hf_camib.data.benchmarks.source import SPLIT_SEED, Request, Rows, Source
 from hf_camib.data.builder import build_corpus
 from hf_camib.data.corpus import Corpus, Pin, Tally
 from hf_camib.data.parquet import is_converted, read_corpus
@@ -54,11 +54,11 @@ def _load(request: Request, data_dir: DataDir) -> Corpus:
     path = None if data_dir is None else Path(os.path.abspath(Path(data_dir).expanduser()))  # noqa: PTH100
     if path is not None and is_converted(path):
         return _load_converted(request, path)
-    source = locate(request, path)
-    read, options = partial(_usable_rows, source), {**asdict(request), "media": source.media}
+    copy = locate(request, path)
+    read, options = partial(_usable_rows, copy), {**asdict(request), "media": copy.media}
     selection = {key: value for key, value in asdict(request).items() if key != "name" and value is not None}
-    fields = {"task": benchmark.task, "credit": benchmark.credit, "made_split": source.made_split}
-    corpus = build_corpus(name, read, labels=benchmark.labels, files=source.files, options=options, **fields)
+    fields = {"task": benchmark.task, "credit": benchmark.credit, "made_split": copy.made_split}
+    corpus = build_corpus(name, read, labels=benchmark.labels, files=copy.files, options=options, **fields)
     rows = sum(corpus.splits.num_rows.values())
     if benchmark.rows and abs(rows / benchmark.rows - 1) > COUNT_TOLERANCE:
         logger.warning(f"This copy has {rows} rows and {name} has {benchmark.rows}, so scores will not be comparable.")
@@ -87,18 +87,18 @@ def _load_converted(request: Request, folder: Path) -> Corpus:
     return corpus
 
 
-def _usable_rows(source: Source, tally: Tally) -> Rows:
+def _usable_rows(copy: BenchmarkCopy, tally: Tally) -> Rows:
     seen: Counter[str] = Counter()
-    for split, example in source.read(tally):
+    for split, example in copy.read(tally):
         if not example["text"].strip():
             tally.dropped("no words")
         elif not math.isfinite(example["label"]):
             tally.dropped("no score")
         else:
             seen[example["id"]] += 1
-            if (copy := seen[example["id"]]) > 1:
+            if (count := seen[example["id"]]) > 1:
                 tally.repaired("the id was used before, and gets a suffix such as #2")
-                example["id"] += f"#{copy}"
+                example["id"] += f"#{count}"
             videos = {"video_id": example["group"]} if "group" in example else {}
             yield split, {"metadata": videos, **example}
 

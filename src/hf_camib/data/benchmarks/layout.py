@@ -1,24 +1,68 @@
-"""Checks and repairs that every layout's rows go through."""
+"""What each layout provides, a finder and a reader, and the checks and repairs that they share."""
 
 import json
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from hf_camib.data.corpus import Tally
+from hf_camib.data.corpus import Reader, Tally
+from hf_camib.data.parsing import SPLIT_NAMES
 from hf_camib.example import STREAMS, Example
 from hf_camib.runtime.errors import InputError
+
+SPLIT_SEED = 0  # A benchmark's split must not move with the training seed.
+
+Rows = Iterator[tuple[str, Any]]
+
+
+@dataclass(frozen=True)
+class Request:
+    name: str
+    fold: int | None = None
+    subset: str | None = None
+
+
+@dataclass(frozen=True)
+class BenchmarkCopy:
+    """One copy of a benchmark."""
+
+    files: Sequence[Path]  # All that `read` opens, the main file first.
+    read: Reader
+    media: Mapping[str, str] = field(default_factory=dict)  # The pictures or clips that are there, by row id.
+    made_split: bool = False
+
+
+Finder = Callable[[Path, Request], Iterable[BenchmarkCopy]]
+
+
+def existing_files(folder: Path, *names: str) -> list[Path]:
+    return [folder / name for name in names if (folder / name).is_file()]
+
+
+def files_by_split(folder: Path, pattern: str) -> dict[Path, str]:
+    """The files named by `pattern` with a split's name for `{}`, each with the split that it holds."""
+    return {path: split for name, split in SPLIT_NAMES.items() for path in existing_files(folder, pattern.format(name))}
+
+
+def media_by_id(suffix: str, *folders: Path) -> dict[str, str]:
+    """The files of the first of `folders` that has any."""
+    for folder in folders:
+        if found := {path.stem: str(path) for path in sorted(folder.glob(f"*{suffix}"))}:
+            return found
+    return {}
+
 
 Sentence = tuple[Sequence[str], Any, Any]  # Words, acoustic rows and visual rows.
 _WRONG_SHAPE = (ArithmeticError, AttributeError, LookupError, OSError, RuntimeError, SyntaxError, TypeError, ValueError)
 
 
 @contextmanager
-def reading(path: Path, layout: str, row: object = None) -> Iterator[None]:
+def layout_errors(path: Path, layout: str, row: object = None) -> Iterator[None]:
     """Report content of the wrong shape as bad input, with its place."""
     try:
         yield
@@ -64,7 +108,7 @@ def segment(video: str, index: int) -> Example:
     return {"id": f"{video}[{index}]", "group": video}
 
 
-def spoken(utterance: Sentence, context: Iterable[Sentence], source: str, tally: Tally) -> Example:
+def aligned_example(utterance: Sentence, context: Iterable[Sentence], source: str, tally: Tally) -> Example:
     """An utterance and the sentences before it, with exactly one feature row for each word."""
     earlier = [sentence for sentence in context if len(sentence[0])]
     words = [as_text(word) for word in utterance[0]]
@@ -73,18 +117,18 @@ def spoken(utterance: Sentence, context: Iterable[Sentence], source: str, tally:
     sentences = [*earlier, utterance]
     for column, key in enumerate(STREAMS, 1):
         parts = [(len(each[0]), np.asarray(each[column])) for each in sentences if each[column] is not None]  # type: ignore[arg-type]
-        width = next((rows.shape[1] for _, rows in parts if rows.ndim == 2 and rows.shape[1]), None)
-        if width is None:
+        dim = next((rows.shape[1] for _, rows in parts if rows.ndim == 2 and rows.shape[1]), None)
+        if dim is None:
             if any(rows.size for _, rows in parts):
                 raise ValueError(f"the {key} features are not one row a word")
             continue
         if any(count != len(rows) for count, rows in parts):
             tally.repaired(f"{key} rows did not match the words in number, and were stretched to fit")
-        example[key] = np.concatenate([_stretched(rows, count, width) for count, rows in parts])  # type: ignore[literal-required]
+        example[key] = np.concatenate([_stretched(rows, count, dim) for count, rows in parts])  # type: ignore[literal-required]
     return example
 
 
-def _stretched(rows: np.ndarray, count: int, width: int) -> np.ndarray:
+def _stretched(rows: np.ndarray, count: int, dim: int) -> np.ndarray:
     if rows.size == 0:
-        return np.full((count, width), np.nan, np.float32)
+        return np.full((count, dim), np.nan, np.float32)
     return rows if len(rows) == count else rows[((np.arange(count) + 0.5) * len(rows) / count).astype(int)]
