@@ -37,6 +37,10 @@ def save_vision(folder, kind="dinov2"):
     elif kind == "clip_vision":
         model = hf.CLIPVisionModel(hf.CLIPVisionConfig(**SMALL, **PATCHES))
         processor = hf.CLIPImageProcessorPil(**cropping)
+    elif kind == "siglip":
+        text = {**SMALL, "vocab_size": 8, "bos_token_id": 0, "eos_token_id": 1}
+        model = hf.SiglipModel(hf.SiglipConfig(text_config=text, vision_config={**SMALL, **PATCHES}))
+        processor = hf.SiglipImageProcessorPil(size=SQUARE)
     else:
         text = {**SMALL, "vocab_size": 8, "bos_token_id": 0, "eos_token_id": 1}
         model = hf.CLIPModel(hf.CLIPConfig(text_config=text, vision_config={**SMALL, **PATCHES}))
@@ -54,7 +58,7 @@ def save_speech(folder):
     return _save(folder, hf.Wav2Vec2ForCTC(config), hf.Wav2Vec2FeatureExtractor())
 
 
-def save_whisper(folder):
+def save_whisper(folder, **options):
     """It babbles one-letter words at any sound."""
     words = [f"Ġ{letter}" for letter in string.ascii_lowercase]
     controls = ["endoftext", "startoftranscript", "en", "translate", "transcribe", "nospeech", "notimestamps"]
@@ -66,7 +70,10 @@ def save_whisper(folder):
     sizes = {"layers": 1, "attention_heads": 1, "ffn_dim": 8}
     halves = {f"{half}_{name}": size for half in ("encoder", "decoder") for name, size in sizes.items()}
     config = hf.WhisperConfig(
-        vocab_size=len(vocab), d_model=8, max_target_positions=16, begin_suppress_tokens=None, **halves, **ids
+        vocab_size=len(vocab),
+        d_model=8,
+        begin_suppress_tokens=None,
+        **{"max_target_positions": 16} | halves | ids | options,
     )
     model = hf.WhisperForConditionalGeneration(config)
     model.generation_config = hf.GenerationConfig(

@@ -4,6 +4,7 @@ from pathlib import Path
 import av
 import numpy as np
 import pytest
+from scipy.io import wavfile
 
 from hf_camib.media import decoding
 from hf_camib.media.decoding import Segment
@@ -60,8 +61,10 @@ def test_a_span_of_a_long_recording_is_reached_by_seeking(tmp_path, monkeypatch)
     path = write_clip(tmp_path / "long.mp4", frames=grey_ramp(300), fps=1)
     with pytest.raises(InputError, match=r"long\.mp4: longer than the limit of 120 s"):
         probe(path)
-    decoded, timed = [], decoding._timed
-    monkeypatch.setattr(decoding, "_timed", lambda *track: (decoded.append(pair) or pair for pair in timed(*track)))
+    decoded, timed = [], decoding.Demuxer._timed
+    monkeypatch.setattr(
+        decoding.Demuxer, "_timed", lambda *track: (decoded.append(pair) or pair for pair in timed(*track))
+    )
     (frame,) = probe(path, 290, 292).frames([291.5], 8)
     assert np.mean(frame) == pytest.approx(291 * 4 % 256, abs=3)
     assert len(decoded) < 30
@@ -163,3 +166,56 @@ def test_a_file_cannot_make_the_decoder_open_others(tmp_path, server, monkeypatc
     with av.open(str(path), options={"protocol_whitelist": "file,http,tcp"}) as container:
         assert next(container.decode(video=0)).width == 48
     assert bool(server.asked) == ("address" in kind)
+
+
+def joined(path, parts):
+    path.write_bytes(b"".join(part if isinstance(part, bytes) else Path(part).read_bytes() for part in parts))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("suffix", "codec"), [("ogg", "libopus"), ("ts", "aac"), ("mpg", "mp2"), ("mp3", "mp3"), ("aac", "aac")]
+)
+@pytest.mark.parametrize("lengths", [(3, 3, 2), (1, 6), (20, 1)])
+def test_files_joined_end_to_end_are_read_whole(tmp_path, suffix, codec, lengths):
+    sounds = [tone(seconds, 48_000, pitch=300 + 100 * index) for index, seconds in enumerate(lengths)]
+    parts = [
+        write_clip(tmp_path / f"{index}.{suffix}", sound=sound, rate=48_000, audio_codec=codec)
+        for index, sound in enumerate(sounds)
+    ]
+    path = joined(tmp_path / f"joined.{suffix}", parts)
+    whole = probe(path).samples()
+    assert len(whole) / 16_000 == pytest.approx(sum(lengths), abs=0.2)
+    for index, end in enumerate(np.cumsum(lengths)):
+        start = end - 0.7
+        assert pitch_of(whole[round(start * 16_000) :][:8000]) == 300 + 100 * index
+        assert pitch_of(probe(path, start, start + 0.5).samples()) == 300 + 100 * index
+
+
+@pytest.mark.parametrize(
+    "tail",
+    [bytes(2000), bytes(3_000_000), b"TAG" + b"x" * 125, b"APETAGEX" + np.random.default_rng(0).bytes(9000)],
+    ids=["zeros", "many zeros", "ID3v1", "other tag"],
+)
+def test_what_follows_an_mp3_is_ignored(tmp_path, tail):
+    clean = write_clip(tmp_path / "a.mp3", sound=tone(3))
+    samples, expected = probe(joined(tmp_path / "b.mp3", [clean, tail])).samples(), probe(clean).samples()
+    assert len(samples) == pytest.approx(len(expected), abs=3000)
+    np.testing.assert_array_equal(samples[:46_000], expected[:46_000])
+
+
+def test_a_cut_mp3_is_refused_however_large_its_cover(tmp_path):
+    cover = [np.random.default_rng(0).integers(0, 255, (200, 200, 3), dtype=np.uint8)]
+    path = Path(write_clip(tmp_path / "a.mp3", sound=tone(5), frames=cover, video_codec="png", cover=True))
+    with pytest.raises(InputError, match="cut off"):
+        probe(joined(path, [path.read_bytes()[:-5000]]))
+
+
+@pytest.mark.parametrize(("right", "gain"), [(-1, 1), (-0.9, 0.95), (0, 0.5), (1, 1)])
+def test_channels_never_cancel(tmp_path, right, gain):
+    wavfile.write(tmp_path / "a.wav", 16_000, np.stack([tone(1), right * tone(1)], axis=1))
+    np.testing.assert_allclose(probe(tmp_path / "a.wav").samples(), gain * tone(1), atol=1e-6)
+
+
+def test_a_span_that_overruns_the_end_is_clipped(talk):
+    assert probe(talk, 1, 4.5).end == pytest.approx(2, abs=0.1)

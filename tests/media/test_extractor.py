@@ -10,7 +10,7 @@ import torch
 import transformers as hf
 from PIL import Image
 
-from hf_camib.media import MediaExtractor, MediaSettings, files, streams_offered, times_known
+from hf_camib.media import MediaExtractor, MediaSettings, describe, files, streams_offered, times_known
 from hf_camib.media.encoders import SpeechEncoder, VisionEncoder
 from hf_camib.media.transcription import Transcriber
 from hf_camib.runtime.errors import InputError
@@ -179,7 +179,7 @@ def test_check_lists_every_bad_row_without_loading_a_model(talk, tmp_path):
         "talk.mp4: not a picture": {"image": talk},
         "not a regular file": {"image": tmp_path},
         "must come after": {"video": talk, "start": 1, "end": 1},
-        "'start' must be a number": {"video": talk, "start": "0:01"},
+        "'start' must be a time": {"video": talk, "start": "soon"},
         "but is ndarray": {"audio": np.ones(5)},
         "has both": {"video": talk, "visual": np.ones((2, 2))},
     }
@@ -221,6 +221,20 @@ def test_an_interrupted_extraction_resumes(extractor, assets, monkeypatch):
     monkeypatch.setattr(VisionEncoder, "__call__", lambda self, frames: encoded.extend(frames) or encode(self, frames))
     assert all("visual" in row for row in extractor.extract(examples, cache=True))
     assert len(encoded) == 4 + 1
+
+
+def test_clock_times_are_seconds(extractor, talk):
+    expected = one(extractor, text="a", video=talk, start=0.5, end=1.5)
+    for start, end in (("00:00:00,500", "00:00:01,500"), ("0,5", "0:01.5"), (np.float32(0.5), torch.tensor(1.5))):
+        np.testing.assert_equal(one(extractor, text="a", video=talk, start=start, end=end), expected)
+
+
+def test_a_header_is_described(talk, tmp_path):
+    picture().save(tmp_path / "a.png")
+    still, video = describe(tmp_path / "a.png", "image"), describe(talk, "video")
+    assert (still["format"], still["seconds"]) == ("PNG, RGB, 32x32", None)
+    assert video["format"] == "mov, aac 16000 Hz mono, h264 48x32 (pixel aspect 1) 8 fps"
+    assert (video["bytes"], video["seconds"]) == (Path(talk).stat().st_size, pytest.approx(2, abs=0.1))
 
 
 def test_what_keys_offer():

@@ -81,3 +81,14 @@ def test_a_cut_picture_is_named(format):
 def test_postscript_is_not_a_picture():
     with pytest.raises(InputError, match="not a picture"):
         seen(saved(Image.fromarray(COLOUR), "EPS"))
+
+
+def test_a_heic_photo_is_upright():
+    import pillow_heif
+
+    exif, file = Image.Exif(), io.BytesIO()
+    exif[0x0112] = 6
+    pillow_heif.from_pillow(Image.fromarray(np.rot90(COLOUR))).save(file, quality=-1, chroma=444, exif=exif.tobytes())
+    assert np.abs(seen(file.getvalue()) - COLOUR).mean() < 2
+    with pytest.raises(InputError, match="cut off or damaged"):
+        seen(file.getvalue()[:-40])

@@ -3,11 +3,13 @@
 from hf_camib.media.backbones import without_folders
 from hf_camib.media.clip import has_media, keys_read, streams_offered, times_known
 from hf_camib.media.extractor import MediaExtractor
+from hf_camib.media.headers import describe
 from hf_camib.media.settings import MediaSettings
 
 __all__ = [
     "MediaExtractor",
     "MediaSettings",
+    "describe",
     "has_media",
     "keys_read",
     "streams_offered",

@@ -6,10 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hf_camib.media.files import file_digest
 from hf_camib.media.settings import OPTIONS_OF, MediaSettings
+from hf_camib.runtime.digests import file_digest
 from hf_camib.runtime.errors import InputError
-from hf_camib.runtime.logging import logger
+from hf_camib.runtime.logging import logger, quiet_transformers
 
 MANIFEST = "extractors.json"
 FOLDER_PREFIX = "sha256:"
@@ -30,7 +30,7 @@ class Backbones:
             name = getattr(self._settings, role)
             revision = self._settings.revisions.get(name)
             if self._bundle is None:
-                self._pins[role] = _resolve(name, revision)
+                self._pins.setdefault(role, _resolve(name, revision))  # The first thread's answer stands.
             else:
                 self._pins[role] = name, _bundled_revision(self._bundle, role, revision)
         return self._pins[role]
@@ -57,7 +57,9 @@ class Backbones:
 
     def __getitem__(self, role: str) -> Any:
         if role not in self._loaded:
-            self._loaded[role] = self._load(role)
+            # Threads take turns from the first import on: transformers' lazy modules break if two enter at once.
+            with quiet_transformers():
+                self._loaded[role] = self._loaded.get(role) or self._load(role)
         return self._loaded[role]
 
     def save_bundle(self, folder: Path) -> None:

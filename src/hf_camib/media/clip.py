@@ -3,15 +3,18 @@
 import math
 from collections.abc import Callable
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from hf_camib.data.parsing import parse_time
 from hf_camib.example import MEDIA, Example, has, words_of
 from hf_camib.media.decoding import Segment
-from hf_camib.media.files import MediaFile, find_file
+from hf_camib.media.files import find_file
 from hf_camib.media.pictures import read_picture, resize_square
+from hf_camib.media.recordings import Utterance
 from hf_camib.media.settings import MediaSettings
 from hf_camib.media.timing import equal_parts
 from hf_camib.runtime.errors import InputError
@@ -57,10 +60,11 @@ class Clip:
             raise InputError(f"'end' ({self.end:g}) must come after 'start' ({self.start:g}).")
         self.word_times = _word_times(example, self.start, self.end) if settings.aligned else None
         self._keys = keys_read(example, settings)
-        self._files: dict[str, MediaFile] = {
-            key: find_file(key, example.get(key), fetch) for key in dict.fromkeys(self._keys.values())
+        values = {key: example.get(key) for key in self._keys.values()}
+        self._segments: dict[str, Segment | Utterance] = {
+            key: value for key, value in values.items() if isinstance(value, Utterance)
         }
-        self._segments: dict[str, Segment] = {}
+        self._files = {key: find_file(key, value, fetch) for key, value in values.items() if key not in self._segments}
 
     def gives(self, stream: str) -> bool:
         return stream in self._keys
@@ -86,7 +90,7 @@ class Clip:
 
     @property
     def seconds(self) -> float:
-        segments = [self._segment(key) for key in self._files if key != "image"]
+        segments = [self._segment(key) for key in self._keys.values() if key != "image"]
         return max((segment.end - segment.start for segment in segments), default=0.0)
 
     @cached_property
@@ -103,25 +107,20 @@ class Clip:
         parts = equal_parts(0, seconds, count)
         return segment.frames((self.start + parts.mean(axis=1)).tolist(), side), parts
 
-    def _segment(self, key: str) -> Segment:
+    def _segment(self, key: str) -> Segment | Utterance:
         if key not in self._segments:
             self._segments[key] = Segment.probe(self._files[key], self.start, self.end)
         return self._segments[key]
 
 
 def _seconds(example: Example, key: str) -> float | None:
-    if not has(example, key):
+    value: Any = example.get(key)
+    if not has(example, key) or (isinstance(value, float | np.floating) and math.isnan(value)):  # An empty cell.
         return None
-    value = example.get(key)
     try:
-        seconds = float(value)  # type: ignore[arg-type]
-    except (TypeError, ValueError):
-        seconds = -1.0
-    if math.isnan(seconds):  # A table's empty cell.
-        return None
-    if not 0 <= seconds < math.inf:
-        raise InputError(f"{key!r} must be a number of seconds, 0 or more, but is {value!r}.")
-    return seconds
+        return parse_time(value.item() if getattr(value, "ndim", None) == 0 else value)
+    except ValueError as error:
+        raise InputError(f"{key!r} {error}, but is {value!r:.40}.") from error
 
 
 def _word_times(example: Example, start: float, end: float | None) -> NDArray[np.float64] | None:

@@ -1,11 +1,13 @@
-"""A span of an audio or video file to mono samples and sampled frames, through PyAV."""
+"""An audio or video file to mono samples and sampled frames, through PyAV."""
 
 import io
 import itertools
 import math
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -19,11 +21,13 @@ from hf_camib.media.sound import mid_and_side, to_mono
 from hf_camib.runtime.errors import InputError, error_context
 
 MAX_SECONDS = 120.0
-END_SLACK = 0.5  # Seconds by which `end` may pass the recording's, since tables round their times.
+END_SLACK = 5.0  # Seconds by which `end` may pass the recording's, as a last subtitle often does.
 # Containers that hold their own data. Playlists and concat scripts name other files, so they are not here.
 FORMATS = "mov,matroska,avi,mpeg,mpegts,flv,asf,ogg,gif,wav,w64,aiff,au,caf,flac,mp3,aac,ac3,eac3,amr,nistsphere"
 # These state no length, so FFmpeg guesses one from the bit rate.
 GUESSED_LENGTH = ("aac", "ac3", "eac3", "amr")
+# Files of these formats can be joined end to end, and then each part starts its clock again.
+CHAINABLE = ("ogg", "mpegts", "mpeg")
 DECODER_OPTIONS = {"max_pixels": str(MAX_PIXELS)}
 CUT_OFF = "cut off: it holds less than its header promises. Copy or download it again."
 
@@ -32,92 +36,263 @@ CUT_OFF = "cut off: it holds less than its header promises. Copy or download it 
 class Segment:
     """A checked span of a file, in seconds from the file's beginning."""
 
-    source: MediaFile
+    file: MediaFile
     start: float
     end: float
 
     @classmethod
-    def probe(cls, source: MediaFile, start: float, end: float | None) -> "Segment":
-        """Check the file and the limits from its headers and packets, without decoding the span."""
-        with _open(source) as container:
-            tracks = [track for track in (_sound_track(container), _picture_track(container)) if track is not None]
-            if not tracks:
-                raise InputError("holds neither sound nor moving pictures.")
-            for track in tracks:
-                _check_track(track)
-            stated = _stated_length(container)
-            if stated is not None and start >= stated:
-                raise InputError(f"'start' is {start:g}, but the recording lasts {stated:.2f} s. Give seconds.")
-            stop = stated if end is None else end
+    def probe(cls, file: MediaFile, start: float, end: float | None, limit: float = MAX_SECONDS) -> "Segment":
+        """Check the file and the limit on length from its headers and packets, without decoding the span."""
+        with error_context(file.name), open_demuxer(file) as demuxer:
+            tracks, origin = demuxer.checked_tracks(), demuxer.origin
+            stated, is_promised = demuxer.stated_length()
+            promised = stated if is_promised else None
+            if promised is not None and start >= promised:
+                raise InputError(f"'start' is {start:g}, but the recording lasts {promised:.2f} s. Give seconds.")
+            stop = promised if end is None else end
             if stop is not None:  # Some containers count their length from zero, not from their first packet.
-                _check_length(stop - start - (_origin(container) if end is None else 0))
-            reached = _scan(container, tracks, start, start + MAX_SECONDS if end is None else end)
+                _check_length(stop - start - (origin if end is None else 0), limit)
+            reached = demuxer.scan(tracks[-1], start, start + limit if end is None else end)
             # The last frame of a slow video may state no duration.
             slack = 0.25 + max(1 / float(getattr(track, "guessed_rate", None) or math.inf) for track in tracks)
-            if stated is not None and reached + _origin(container) < min(stated, end or stated) - slack:
+            if promised is not None and reached + origin < min(promised, end or promised) - slack:
                 raise InputError(CUT_OFF)
             if reached <= start:
                 raise InputError(f"holds nothing after {start:g} s.")
             if end is not None and end > reached + END_SLACK:
                 raise InputError(f"'end' is {end:g}, but the recording lasts {reached:.2f} s. Give seconds.")
+            if stop is None and stated is not None and reached < stated + slack:
+                stop = stated  # It leaves out the encoder's padding.
             stop = min(reached, stop or reached)
-            _check_length(stop - start)
-            return cls(source, start, stop)
+            _check_length(stop - start, limit)
+            return cls(file, start, stop)
 
     def samples(self) -> NDArray[np.float32]:
-        """Mono sound at `SAMPLE_RATE` whose first sample is at `start`. Empty if there is no sound track."""
-        import av
-
-        sound = np.zeros((round((self.end - self.start) * SAMPLE_RATE), 2), dtype=np.float32)
-        with _open(self.source) as container:
-            track = _sound_track(container)
-            if track is None:
-                return sound[:0, 0]
-            timed = itertools.takewhile(lambda pair: pair[0] < self.end + 0.1, _decode(container, track, self.start))
-            # A resampler takes one format, and broadcasts change theirs on the way.
-            for _, run in itertools.groupby(timed, lambda pair: (pair[1].rate, pair[1].layout.name)):
-                resampler, position = av.AudioResampler(format="flt", rate=SAMPLE_RATE), None
-                for time, frame in itertools.chain(run, [(math.nan, None)]):
-                    due = (time - self.start) * SAMPLE_RATE
-                    if position is None or due > position + SAMPLE_RATE / 10:  # A gap in the track stays a gap.
-                        position = round(due)
-                    for piece in resampler.resample(frame):
-                        mixed = mid_and_side(piece.to_ndarray().reshape(piece.samples, -1))
-                        first, last = np.clip([position, position + len(mixed)], 0, len(sound))
-                        sound[first:last] = mixed[first - position : last - position]
-                        position += len(mixed)
-        return to_mono(sound)
+        with error_context(self.file.name), open_demuxer(self.file) as demuxer:
+            return SoundReader(demuxer, self.start).read(self.start, self.end)
 
     def frames(self, times: Sequence[float], side: int) -> list[Image.Image]:
-        """What is on screen at each of the rising `times`, upright and `side` square. Empty if there is no picture."""
-        with _open(self.source) as container:
-            track = _picture_track(container)
-            if track is None:
-                return []
-            track.cctx.thread_type = "AUTO"
-            track.cctx.options = dict(DECODER_OPTIONS)
-            timed = _decode(container, track, times[0])
-            coming = shown = next(timed, None)
-            if shown is None:
+        with error_context(self.file.name), open_demuxer(self.file) as demuxer:
+            return FrameReader(demuxer).read(times, side)
+
+
+def _check_length(seconds: float, limit: float) -> None:
+    if seconds > limit:
+        raise InputError(
+            f"longer than the limit of {limit:g} s a clip. Pick a span with 'start' and 'end', or have each "
+            "utterance scored: hf-camib predict MODEL FILE"
+        )
+
+
+class Demuxer:
+    """An open file's packets, on one clock that counts seconds from the first."""
+
+    def __init__(self, container: Any, is_chained: bool) -> None:
+        from av.stream import Disposition
+
+        self.container, self.is_chained = container, is_chained
+        self.format: str = container.format.name
+        self.origin: float = (container.start_time or 0) / 1e6
+        self.sound_track = container.streams.best("audio")
+        moving = (track for track in container.streams.video if Disposition.attached_pic not in track.disposition)
+        self.picture_track = next(moving, None)
+        self._is_read = False
+
+    def checked_tracks(self) -> list[Any]:
+        tracks = [track for track in (self.sound_track, self.picture_track) if track is not None]
+        if not tracks:
+            raise InputError("holds neither sound nor moving pictures.")
+        for track in tracks:
+            if track.cctx is None:
+                raise InputError(f"its {track.type} is in an unknown encoding. Convert it to H.264 and AAC.")
+            # A decoder that meets too many pixels leaves the size at zero.
+            if track.type == "video" and not 0 < track.cctx.width * track.cctx.height <= MAX_PIXELS:
+                raise InputError(f"its frames are damaged, or {TOO_MANY_PIXELS}")
+        return tracks
+
+    def stated_length(self) -> tuple[float | None, bool]:
+        """The length in the header, and whether the file must be of that length to be whole."""
+        # An MP3 file states its length in the same header as its starting delay.
+        is_guessed = self.format in GUESSED_LENGTH or (self.format == "mp3" and not self.origin)
+        if is_guessed or self.is_chained or not self.container.duration:
+            return None, False
+        seconds = self.container.duration / 1e6
+        if self.format != "mp3":
+            return seconds, True
+        # Parts, tags or padding may follow what that header counts, so it only shows that a file is too small.
+        size = self.container.size - (next(self.packets(self.sound_track)).pos or 0)
+        return seconds, 8 * size < (seconds - 0.25) * (self.sound_track.cctx.bit_rate or 0)
+
+    def packets(self, *tracks: Any) -> Iterator[Any]:
+        """Packets from where the file stands. Each part of a chained file follows the one before."""
+        self._is_read = True
+        previous: dict[int, int] = {}
+        offsets: dict[int, int] = {}
+        ends: dict[int, int] = {}
+        try:
+            for packet in self.container.demux(*tracks):
+                if self.is_chained and packet.dts is not None:
+                    index = packet.stream_index
+                    if _restarts(packet, previous):
+                        offsets[index] = ends[index] - packet.dts
+                    packet.dts += offsets.get(index, 0)
+                    packet.pts = None if packet.pts is None else packet.pts + offsets.get(index, 0)
+                    ends[index] = packet.dts + (packet.duration or 0)
+                yield packet
+        except IndexError as error:  # PyAV's answer to a track that the header does not list.
+            raise InputError("damaged: a track appears part of the way through. Convert it to MP4.") from error
+
+    def seek(self, track: Any, time: float) -> None:
+        """Go to a packet at or before `time`. A chained file's own times repeat, so it is read from its beginning."""
+        if not self.is_chained:
+            self.container.seek(int((time + self.origin) / track.time_base), stream=track)
+        elif self._is_read:
+            self.container.seek(0, unsupported_byte_offset=True)
+
+    def scan(self, track: Any, start: float, stop: float) -> float:
+        """Read packets from `start` until a little past `stop`, and return the latest time that they reach."""
+        if start > 1:
+            self.seek(track, start - 1)
+        reached = 0.0
+        for packet in self.packets():
+            stamp = packet.dts if packet.pts is None else packet.pts
+            if stamp is None:
+                continue
+            if packet.is_corrupt and "mov" in self.format:
+                raise InputError(CUT_OFF)
+            time = float(stamp * packet.time_base) - self.origin
+            reached = max(reached, time + float((packet.duration or 0) * packet.time_base))
+            if time > stop + 1:
+                break
+        return reached
+
+    def decode(self, track: Any, start: float) -> Iterator[tuple[float, Any]]:
+        """Frames with their times, from one at or before `start`."""
+        # Sound needs a run-up. Formats with no index land between key frames, and need a longer one.
+        for run_up in (1.0, 15.0, math.inf):
+            if self._is_read or start > run_up:
+                self.seek(track, max(start - run_up, 0))
+            timed = self._timed(track, start)
+            first = next(timed, None)
+            if start <= run_up or (first is not None and first[0] <= start):
+                break
+        if first is not None:
+            yield first
+            yield from timed
+
+    def _timed(self, track: Any, start: float) -> Iterator[tuple[float, Any]]:
+        import av
+
+        time = 0.0
+        for index, packet in enumerate(self.packets(track)):
+            lead = 0.0 if packet.pts is None else start + self.origin - packet.pts * packet.time_base
+            if self.is_chained and track.type == "audio" and lead > 1:
+                continue
+            try:
+                frames = packet.decode()
+            except av.InvalidDataError:
+                # A seek may land inside a frame, which spoils the run-up. An MP3 may hold tags between its frames.
+                if index and packet.pts is not None and lead <= 0 and self.format != "mp3":
+                    raise
+                continue
+            for frame in frames:
+                time = time if frame.time is None else frame.time - self.origin
+                yield time, frame
+
+
+class SoundReader:
+    """Decodes the sound track once, forwards from `start`, and keeps only what a later span may need."""
+
+    def __init__(self, demuxer: Demuxer, start: float = 0.0) -> None:
+        self._demuxer, self._start = demuxer, start
+        self._coming = self._pieces()
+        self._kept: deque[tuple[int, NDArray[np.float32]]] = deque()
+
+    def read(self, start: float, end: float) -> NDArray[np.float32]:
+        """Mono sound at `SAMPLE_RATE`, or none if there is no track. `start` never falls from one call to the next."""
+        if self._demuxer.sound_track is None:
+            return np.empty(0, dtype=np.float32)
+        offset = round((start - self._start) * SAMPLE_RATE)
+        sound = np.zeros((round((end - start) * SAMPLE_RATE), 2), dtype=np.float32)
+        earlier, self._kept = self._kept, deque()
+        for position, piece in itertools.chain(_drain(earlier), self._coming):
+            at = position - offset
+            if at + len(piece) > 0:
+                self._kept.append((position, piece))
+                first, last = min(max(at, 0), len(sound)), min(at + len(piece), len(sound))
+                sound[first:last] = piece[first - at : last - at]
+            if at + len(piece) >= len(sound):
+                break
+        self._kept += earlier
+        return to_mono(sound)
+
+    def _pieces(self) -> Iterator[tuple[int, NDArray[np.float32]]]:
+        """Resampled `mid_and_side` pieces, each with the index of its first sample."""
+        import av
+
+        timed = self._demuxer.decode(self._demuxer.sound_track, self._start)
+        # A resampler takes one format, and broadcasts change theirs on the way.
+        for _, run in itertools.groupby(timed, lambda pair: (pair[1].rate, pair[1].layout.name)):
+            resampler, position = av.AudioResampler(format="flt", rate=SAMPLE_RATE), None
+            for time, frame in itertools.chain(run, [(math.nan, None)]):
+                due = (time - self._start) * SAMPLE_RATE
+                if position is None or due > position + SAMPLE_RATE / 10:  # A gap in the track stays a gap.
+                    position = round(due)
+                for piece in resampler.resample(frame):
+                    yield position, mid_and_side(np.asarray(piece.to_ndarray(), np.float32).reshape(piece.samples, -1))
+                    position += piece.samples
+
+
+def _drain(queue: deque[Any]) -> Iterator[Any]:
+    while queue:
+        yield queue.popleft()
+
+
+class FrameReader:
+    """Decodes the picture track forwards, and seeks only when asked for an earlier time."""
+
+    def __init__(self, demuxer: Demuxer) -> None:
+        self._demuxer, self._track, self._time = demuxer, demuxer.picture_track, math.inf
+        if self._track is not None:
+            self._track.cctx.thread_type = "AUTO"
+            self._track.cctx.options = dict(DECODER_OPTIONS)
+
+    def read(self, times: Sequence[float], side: int) -> list[Image.Image]:
+        """What is on screen at each time, upright and `side` square. Empty if there is no picture."""
+        if self._track is None:
+            return []
+        frames = map(self._frame_at, times)
+        return [resize_square(frame.to_image().rotate(frame.rotation, expand=True), side) for frame in frames]
+
+    def _frame_at(self, time: float) -> Any:
+        if time < self._time:
+            self._timed = self._demuxer.decode(self._track, time)
+            self._coming = next(self._timed, None)
+            if self._coming is None:
                 raise InputError("none of its frames can be decoded. Replace the file.")
-            pictures = []
-            for time in times:
-                while coming is not None and coming[0] <= time + 1e-3:
-                    shown, coming = coming, next(timed, None)
-                pictures.append(resize_square(shown[1].to_image().rotate(shown[1].rotation, expand=True), side))
-            return pictures
+            self._shown = self._coming[1]
+        while self._coming is not None and self._coming[0] <= time + 1e-3:
+            self._shown, self._coming = self._coming[1], next(self._timed, None)
+        self._time = time
+        return self._shown
 
 
 @contextmanager
-def _open(source: MediaFile) -> Iterator[Any]:
+def open_demuxer(file: MediaFile) -> Iterator[Demuxer]:
+    with _open(file) as container:
+        yield Demuxer(container, container.format.name in CHAINABLE and _is_chained(file, file.digest()))
+
+
+@contextmanager
+def _open(file: MediaFile) -> Iterator[Any]:
     import av
 
     # FFmpeg gets an open file, never a name, and no protocol with which to open another.
     options = {"format_whitelist": FORMATS, "protocol_whitelist": "none", **DECODER_OPTIONS}
-    with error_context(source.name), source.open() as file:
-        _check_riff_size(file)
+    with file.open() as opened:
+        _check_riff_size(opened)
         try:
-            container = av.open(file, "r", options=options)
+            container = av.open(opened, "r", options=options)
         except (av.FFmpegError, OSError) as error:
             known = "MP4, MOV, MKV, WebM, AVI, WAV, FLAC, MP3 or Ogg"
             raise InputError(f"cut off, or not an audio or video file such as {known}.") from error
@@ -136,95 +311,17 @@ def _check_riff_size(file: BinaryIO) -> None:
         raise InputError(CUT_OFF)
 
 
-def _check_track(track: Any) -> None:
-    if track.cctx is None:
-        raise InputError(f"its {track.type} is in an unknown encoding. Convert it to H.264 and AAC.")
-    # A decoder that meets too many pixels leaves the size at zero.
-    if track.type == "video" and not 0 < track.cctx.width * track.cctx.height <= MAX_PIXELS:
-        raise InputError(f"its frames are damaged, or {TOO_MANY_PIXELS}")
+@lru_cache(maxsize=4)
+def _is_chained(file: MediaFile, digest: str) -> bool:
+    """Remembered, since it reads every packet and many examples may be spans of one recording."""
+    previous: dict[int, int] = {}
+    with _open(file) as container:
+        packets = Demuxer(container, is_chained=False).packets()
+        return any(_restarts(packet, previous) for packet in packets if packet.dts is not None)
 
 
-def _check_length(seconds: float) -> None:
-    if seconds > MAX_SECONDS:
-        raise InputError(f"longer than the limit of {MAX_SECONDS:g} s a clip. Pick a span with 'start' and 'end'.")
-
-
-def _sound_track(container: Any) -> Any:
-    return container.streams.best("audio")
-
-
-def _picture_track(container: Any) -> Any:
-    from av.stream import Disposition
-
-    return next((track for track in container.streams.video if Disposition.attached_pic not in track.disposition), None)
-
-
-def _origin(container: Any) -> float:
-    return (container.start_time or 0) / 1e6
-
-
-def _stated_length(container: Any) -> float | None:
-    # An MP3 file states its length in the same header as its starting delay.
-    guessed = container.format.name in GUESSED_LENGTH or (container.format.name == "mp3" and not container.start_time)
-    return container.duration / 1e6 if container.duration and not guessed else None
-
-
-def _seek(container: Any, track: Any, time: float) -> None:
-    container.seek(int((time + _origin(container)) / track.time_base), stream=track)
-
-
-def _scan(container: Any, tracks: list[Any], start: float, stop: float) -> float:
-    """Read packets from `start` until a little past `stop`, and return the latest time that they reach."""
-    if start > 1:
-        _seek(container, tracks[-1], start - 1)
-    reached, origin, indexed = 0.0, _origin(container), "mov" in container.format.name
-    for packet in _packets(container):
-        stamp = packet.dts if packet.pts is None else packet.pts
-        if stamp is None:
-            continue
-        if packet.is_corrupt and indexed:
-            raise InputError(CUT_OFF)
-        time = float(stamp * packet.time_base) - origin
-        reached = max(reached, time + float((packet.duration or 0) * packet.time_base))
-        if time > stop + 1:
-            break
-    return reached
-
-
-def _decode(container: Any, track: Any, start: float) -> Iterator[tuple[float, Any]]:
-    """Frames with their times, from one at or before `start`."""
-    # Sound needs a run-up. Formats with no index land between key frames, and need a longer one.
-    for attempt, run_up in enumerate((1.0, 15.0, math.inf)):
-        if attempt or start > run_up:
-            _seek(container, track, max(start - run_up, 0))
-        timed = _timed(container, track, start)
-        first = next(timed, None)
-        if start <= run_up or (first is not None and first[0] <= start):
-            break
-    if first is not None:
-        yield first
-        yield from timed
-
-
-def _timed(container: Any, track: Any, start: float) -> Iterator[tuple[float, Any]]:
-    import av
-
-    time, origin = 0.0, _origin(container)
-    for index, packet in enumerate(_packets(container, track)):
-        try:
-            frames = packet.decode()
-        except av.InvalidDataError:
-            # A seek may land inside a frame, which spoils the first packets of the run-up.
-            if index and packet.pts is not None and packet.pts * packet.time_base - origin >= start:
-                raise
-            continue
-        for frame in frames:
-            time = time if frame.time is None else frame.time - origin
-            yield time, frame
-
-
-def _packets(container: Any, *tracks: Any) -> Iterator[Any]:
-    try:
-        yield from container.demux(*tracks)
-    except IndexError as error:  # PyAV's answer to a track that the header does not list.
-        raise InputError("damaged: a track appears part of the way through. Convert it to MP4.") from error
+def _restarts(packet: Any, previous: dict[int, int]) -> bool:
+    """Whether the packet's clock has gone back since its track's `previous` time, which it then replaces."""
+    fall = previous.get(packet.stream_index, packet.dts) - packet.dts
+    previous[packet.stream_index] = packet.dts
+    return bool(fall * packet.time_base > 0.1)

@@ -65,7 +65,8 @@ class FrozenModel:
 
     def save(self, folder: Path) -> None:
         with quiet_transformers():
-            self.model.save_pretrained(folder)
+            # Whisper's encoder is saved under its own names, since its key mapping cannot be reversed.
+            self.model.save_pretrained(folder, save_original_format=not isinstance(self.model, WhisperEncoder))
             self.preprocessor.save_pretrained(folder)
 
 

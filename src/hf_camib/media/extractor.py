@@ -6,6 +6,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from os import PathLike
 from pathlib import Path
 from typing import Any, cast
 
@@ -19,7 +20,8 @@ from hf_camib.example import MEDIA, Example, has, words_of
 from hf_camib.media.backbones import Backbones
 from hf_camib.media.cache import cache_path, read_cached, write_cached
 from hf_camib.media.clip import Clip, has_media, keys_read
-from hf_camib.media.files import download
+from hf_camib.media.files import download, find_file
+from hf_camib.media.recordings import Utterance, open_recording
 from hf_camib.media.settings import ENCODER_OF, SAMPLE_RATE, MediaSettings
 from hf_camib.media.sound import is_silent
 from hf_camib.media.timing import equal_parts, time_words
@@ -101,6 +103,25 @@ class MediaExtractor:
                 return
             self._encode_frames(pending)
             yield from rows
+
+    def utterances(self, recording: Any, subtitles: str | PathLike[str] | None = None) -> Iterator[Example]:
+        """A recording of any length, as an extracted example for each utterance, with its `start` and `end`.
+
+        Utterances are the cues of an SRT or VTT file, or else the speech between pauses. `recording` is any value
+        that `audio` or `video` takes. It is decoded once, as the examples are asked for.
+        """
+        require_extra("av", "media")
+        with open_recording(file := find_file("video", recording, download), subtitles) as (seconds, utterances):
+            layout = "{l_bar}{bar}| {n:.0f}/{total:.0f} s [{elapsed}<{remaining}]"
+            name, is_hidden = Path(file.name).name, not is_main_process()
+            with tqdm(desc=name, total=seconds, bar_format=layout, delay=2, leave=False, disable=is_hidden) as bar:
+                for utterance in utterances:
+                    span: Example = {"start": utterance.start, "end": utterance.end}
+                    example: Any = {**span, "video": utterance} | ({"text": utterance.text} if utterance.text else {})
+                    (row,) = self.extract([example], cache=False)
+                    bar.update(max(utterance.end - bar.n, 0))
+                    if row.get("text") != "":  # Whisper heard no speech where the detector did.
+                        yield span | row
 
     def _require_decoder(self, example: Example) -> None:
         if set(keys_read(example, self.settings).values()) - {"image"}:
@@ -184,4 +205,6 @@ def _add_stream(row: dict[str, Any], stream: str, rows: NDArray[np.float32]) -> 
 
 
 def _row_name(example: Example, index: int) -> str:
+    if isinstance(example.get("video"), Utterance):
+        return f"at {example['start']:g} s"
     return f"Row {example['id']!r}" if has(example, "id") else f"Row {index + 1}"

@@ -1,35 +1,60 @@
 """Any picture to RGB, as a person sees it."""
 
 import io
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import BinaryIO
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from hf_camib.media.files import MediaFile
-from hf_camib.runtime.errors import InputError, error_context
+from hf_camib.runtime.errors import InputError, error_context, require_extra
 
 MAX_PIXELS = 64_000_000
 # Not all that Pillow reads: it hands PostScript to another program.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
+HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypmsf1")
 TOO_MANY_PIXELS = f"past the limit of {MAX_PIXELS:,} pixels a picture or frame. Scale it down."
 
 
-def read_picture(source: MediaFile) -> Image.Image:
-    with error_context(source.name):
+def read_picture(picture: MediaFile) -> Image.Image:
+    with open_picture(picture) as image:
+        return _as_seen(image)
+
+
+@contextmanager
+def open_picture(picture: MediaFile) -> Iterator[Image.Image]:
+    with error_context(picture.name):
         try:
-            if isinstance(source.content, Image.Image):
-                return _as_seen(source.content)
-            with source.open() as file:
-                return _as_seen(Image.open(file, formats=FORMATS))
+            if isinstance(picture.content, Image.Image):
+                yield picture.content
+            else:
+                with picture.open() as file:
+                    yield _open(file)
         except Image.DecompressionBombError as error:
             raise InputError(TOO_MANY_PIXELS) from error
         except UnidentifiedImageError as error:
-            raise InputError(f"not a picture in a known format ({', '.join(FORMATS)}).") from error
+            raise InputError(f"not a picture in a known format ({', '.join(FORMATS)}, HEIC).") from error
         except (InputError, PermissionError):
             raise
-        except (OSError, SyntaxError, ValueError, EOFError) as error:
+        except (OSError, SyntaxError, ValueError, EOFError, RuntimeError) as error:
             raise InputError(f"cut off or damaged ({error}). Replace the file.") from error
+
+
+def _open(file: BinaryIO) -> Image.Image:
+    try:
+        return Image.open(file, formats=FORMATS)
+    except UnidentifiedImageError:
+        file.seek(4)
+        if file.read(8) not in HEIC_BRANDS:
+            raise
+    require_extra("pillow_heif", "media")
+    # Not registered with Pillow, which would change what the rest of the process opens.
+    from pillow_heif import HeifImageFile
+
+    file.seek(0)
+    return HeifImageFile(file)
 
 
 def resize_square(image: Image.Image, side: int) -> Image.Image:

@@ -1,22 +1,40 @@
 """Speech to words, and their times, with Whisper."""
 
 import math
+import zlib
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from transformers import AutoConfig, WhisperForConditionalGeneration, WhisperProcessor
+from torch import Tensor
+from transformers import AutoConfig, LogitsProcessor, WhisperForConditionalGeneration, WhisperProcessor
+from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
 from hf_camib.media.encoders import FrozenModel, Pretrained
 from hf_camib.media.settings import SAMPLE_RATE, MediaSettings
 from hf_camib.media.sound import is_silent, windows
 from hf_camib.runtime.errors import InputError
-from hf_camib.runtime.logging import quiet_transformers
+from hf_camib.runtime.logging import logger, quiet_transformers
 
 NO_SPEECH = 0.6  # Whisper's own threshold for its no-speech token.
 # Faster than anyone speaks English. It ends the loops that Whisper can fall into.
 TOKENS_A_SECOND = 10
+# Whisper's guard against repetition: text that compresses this well is decoded again, at the next temperature.
+COMPRESSION_RATIO = 2.4
+TEMPERATURES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
+# Detection is shaky on short clips, so the expected language stands unless both probabilities pass these.
+OTHER_LANGUAGE, EXPECTED_LANGUAGE = 0.5, 0.05
+
+
+class _Sampler(LogitsProcessor):
+    """Gumbel noise makes greedy search sample. With its own seed, a clip always gets the same transcript."""
+
+    def __init__(self, temperature: float) -> None:
+        self._temperature, self._rng = temperature, np.random.default_rng(0)
+
+    def __call__(self, input_ids: Tensor, scores: Any) -> Any:
+        return scores / self._temperature + torch.from_numpy(self._rng.gumbel(size=scores.shape)).to(scores)
 
 
 class Transcriber(FrozenModel):
@@ -29,15 +47,19 @@ class Transcriber(FrozenModel):
         generation = self.model.generation_config
         if self._timed and not getattr(generation, "alignment_heads", None):
             raise InputError(f"{files.name} names no alignment heads, so it cannot time words. Use another Whisper.")
-        multilingual = getattr(generation, "is_multilingual", False)
-        self._prompt = {"language": settings.language, "task": "transcribe"} if multilingual else {}
+        language = settings.language and settings.language.lower().strip("<|>")
+        self._language = TO_LANGUAGE_CODE.get(language or "", language)
+        if self._language and self._language not in LANGUAGES:
+            raise InputError(f"'language' must be one that Whisper knows, such as 'en', but is {language!r}.")
+        self._reported: set[str] = set()
 
     def __call__(self, samples: NDArray[np.float32]) -> tuple[list[str], NDArray[np.float64]]:
         """The words of a clip and, for aligned settings, their (words, 2) times. No speech gives no words."""
         words, times = [], []
         for start, window in windows(samples):
             if not is_silent(window):
-                heard, heard_times = self._transcribe(window)
+                with quiet_transformers():  # Threads take turns, since generating changes the model's settings.
+                    heard, heard_times = self._transcribe(window)
                 words += heard
                 times += [(start + first, start + last) for first, last in heard_times]
         return words, np.array(times, dtype=np.float64).reshape(-1, 2)
@@ -51,23 +73,30 @@ class Transcriber(FrozenModel):
         self.model.set_attn_implementation("sdpa")
         # The encoder costs the same for 1 s as for 30 s, so every later step shares this one pass.
         encoded = self.model.get_encoder()(inputs.input_features)
-        if self._no_speech_probability(encoded) > NO_SPEECH:
+        generation = self.model.generation_config
+        start = torch.tensor([[generation.decoder_start_token_id]], device=self.model.device)
+        logits = self.model(encoder_outputs=encoded, decoder_input_ids=start, use_cache=False).logits[0, 0]
+        # The no-speech token's name differs between Whisper's versions, but its place does not.
+        if logits.softmax(dim=0)[generation.no_timestamps_token_id - 1] > NO_SPEECH:
             return [], []
-        seconds = len(window) / SAMPLE_RATE
-        with quiet_transformers():
+        seconds, prompt = len(window) / SAMPLE_RATE, self._prompt(logits)
+        limit = min(math.ceil((seconds + 1) * TOKENS_A_SECOND), self.model.config.max_target_positions - 8)
+        for temperature in TEMPERATURES:
             output = self.model.generate(
                 encoder_outputs=encoded,
                 attention_mask=inputs.attention_mask,
-                max_new_tokens=min(
-                    math.ceil((seconds + 1) * TOKENS_A_SECOND), self.model.config.max_target_positions - 8
-                ),
+                max_new_tokens=limit,
+                logits_processor=[_Sampler(temperature)] if temperature else None,
                 return_timestamps=False,
                 return_token_timestamps=self._timed,
                 return_dict_in_generate=True,
                 force_unique_generate_call=True,
-                **self._prompt,
+                **prompt,
             )
-        tokens = output["sequences"][0].tolist()
+            tokens = output["sequences"][0].tolist()
+            text = self.preprocessor.tokenizer.decode(tokens, skip_special_tokens=True).encode()
+            if len(text) <= COMPRESSION_RATIO * len(zlib.compress(text)):
+                break
         spans = self._word_spans(tokens)
         words = [self.preprocessor.tokenizer.decode(tokens[first:last]).strip() for first, last in spans]
         if not self._timed:
@@ -75,12 +104,20 @@ class Transcriber(FrozenModel):
         starts = output["token_timestamps"][0].clamp(0, seconds).tolist()
         return words, [(starts[first], starts[last] if last < len(starts) else seconds) for first, last in spans]
 
-    def _no_speech_probability(self, encoded: Any) -> float:
+    def _prompt(self, logits: Tensor) -> dict[str, str]:
+        """The expected language, unless the first token's logits rule it out: Whisper would then invent words in it."""
         generation = self.model.generation_config
-        start = torch.tensor([[generation.decoder_start_token_id]], device=self.model.device)
-        logits = self.model(encoder_outputs=encoded, decoder_input_ids=start, use_cache=False).logits[0, 0]
-        # The token's name differs between Whisper's versions, but its place does not.
-        return float(logits.softmax(dim=0)[generation.no_timestamps_token_id - 1])
+        if not getattr(generation, "is_multilingual", False):
+            return {}
+        tokens, ids = zip(*generation.lang_to_id.items(), strict=True)
+        probs = dict(zip((token.strip("<|>") for token in tokens), logits[list(ids)].softmax(0).tolist(), strict=True))
+        language, heard = self._language, max(probs, key=probs.__getitem__)
+        if language and probs[heard] > OTHER_LANGUAGE and probs.get(language, 0.0) < EXPECTED_LANGUAGE:
+            if heard not in self._reported:
+                self._reported.add(heard)
+                logger.warning(f"Some speech is in {LANGUAGES.get(heard, heard).title()}, and is transcribed as such.")
+            language = heard
+        return {"language": language or heard, "task": "transcribe"}
 
     def _word_spans(self, tokens: list[int]) -> list[tuple[int, int]]:
         """The first and past-the-last token of each word."""

@@ -1,1 +1,0 @@
-from hf_camib.media.backbones import without_folders  # noqa: F401

@@ -1,1 +1,0 @@
-from hf_camib.media.files import file_digest  # noqa: F401
