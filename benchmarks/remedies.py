@@ -70,7 +70,7 @@ def validate(flags: dict[str, Any], callbacks: list[TrainerCallback]) -> float:
     with TemporaryDirectory() as folder:
         run = prepare(Settings(flags | QUIET | {"output_dir": folder}))
         fit(run, *callbacks)
-    rows, labels = run.rows.splits["validation"], run.corpus.labels
+    rows, labels = run.plan.splits["validation"], run.corpus.labels
     scores = score(run.predictor.outputs(rows), [row["label"] for row in rows], labels)
     return scores["mae" if labels.is_regression else "accuracy"]
 

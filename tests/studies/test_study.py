@@ -92,7 +92,8 @@ def test_a_study_repeats_only_unfinished_runs_and_refuses_other_settings(studied
         command(*arguments, "--dropout", "0.3")
 
 
-def test_folds_are_pooled_and_a_run_equals_the_same_single_run(shared_data, quick, tmp_path):
+def test_folds_are_pooled_and_a_run_equals_the_same_single_run(shared_data, english_backbone, quick, tmp_path):
+    quick = [*quick, "--text_backbone", english_backbone]
     flags = ["--dataset", "mustard", "--data_dir", shared_data / "mustard", *quick, "--no_debias", "--no_use_context"]
     command("study", *flags, "--seeds", "5", "--folds", "0", "1", "--output_dir", tmp_path)
     command("train", *flags, "--seed", "5", "--fold", "1", "--output_dir", tmp_path / "single")
@@ -115,7 +116,7 @@ def test_scores_are_reported_and_plotted(quick, tmp_path):
     ("preset", "count"), [("ablations", 16), ("modalities", 8), ("sensitivity", 4 + 26), ("low_resource", 4 + 6)]
 )
 def test_every_preset_has_the_plain_and_text_only_baselines(preset, count):
-    names = [arm.name for arm in plan_arms(StudyArguments(presets=[preset]), ["acoustic", "visual"])]
+    names = [arm.name for arm in plan_arms(StudyArguments(presets=[preset]), ["text", "acoustic", "visual"])]
     assert len(names) == count
     assert {"plain text+acoustic+visual", "plain text", "camib text"} <= set(names)
 
@@ -123,17 +124,19 @@ def test_every_preset_has_the_plain_and_text_only_baselines(preset, count):
 def test_the_interval_is_scipys_for_one_seed_and_widens_when_seeds_disagree():
     differences = np.random.default_rng(1).normal(0.1, 1, size=(1, 400))
     expected = stats.bootstrap(differences, np.mean, method="percentile", rng=0).confidence_interval
-    found = paired_bootstrap(differences)
+    rows = list(map(str, range(400)))
+    found = paired_bootstrap(differences, rows)
     assert (found["low"], found["high"]) == pytest.approx(expected, abs=0.01)
-    assert paired_bootstrap(differences + np.array([[-1], [0], [1]]))["high"] > found["high"] + 0.5
+    assert paired_bootstrap(differences + np.array([[-1], [0], [1]]), rows)["high"] > found["high"] + 0.5
 
 
 @pytest.mark.parametrize("seed_noise", [0, 0.02])
 def test_the_interval_of_three_seeds_seldom_finds_a_difference_that_is_not_there(seed_noise, monkeypatch):
-    monkeypatch.setattr("hf_camib.studies.findings._RESAMPLES", 200)
+    monkeypatch.setattr("hf_camib.training.intervals.RESAMPLES", 200)
     random = np.random.default_rng(0)
     draws = (random.normal(0, 0.1, 500) + random.normal(0, seed_noise, (3, 1)) for _ in range(300))
-    assert 0.02 < np.mean([found["low"] * found["high"] > 0 for found in map(paired_bootstrap, draws)]) < 0.09
+    intervals = [paired_bootstrap(differences, range(500)) for differences in draws]
+    assert 0.02 < np.mean([found["low"] * found["high"] > 0 for found in intervals]) < 0.09
 
 
 def test_the_probe_reads_a_label_that_the_features_hold_and_no_other():

@@ -117,7 +117,8 @@ def test_overwrite_replaces_the_run_and_leaves_other_files(trained, reviews, qui
     assert (folder / "notes.txt").read_text() == "mine"
 
 
-def test_three_real_modalities_train_and_predict_split_by_video(shared_data, quick, tmp_path):
+def test_three_real_modalities_train_and_predict_split_by_video(shared_data, english_backbone, quick, tmp_path):
+    quick = [*quick, "--text_backbone", english_backbone]
     command("train", "--dataset", "mosi", "--data_dir", shared_data / "mosi-aligned", "--output_dir", tmp_path, *quick)
     videos = {(row["id"].split("[")[0].split("$")[0], row["split"]) for row in tiny.read_csv(tmp_path / "split.csv")}
     assert len(videos) == 10 and len({split for _, split in videos}) == 3

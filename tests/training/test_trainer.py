@@ -8,12 +8,12 @@ from safetensors.torch import load_file
 from tqdm import tqdm
 from transformers import Trainer, TrainerCallback
 
-from hf_camib import CamibForSequenceClassification, CamibTrainer, InputError
+from hf_camib import CamibForSequenceClassification, CamibTrainer, InputError, speedups
 from hf_camib.runtime.errors import NonFiniteLossError
 from hf_camib.training.callbacks import EarlyStopping
 from tests import tiny
 
-TABLE = "text_model.embeddings.word_embeddings.weight"
+TABLE = "camib.text_model.embeddings.word_embeddings.weight"
 
 
 def assert_same_weights(found, expected, atol=0.0):
@@ -37,7 +37,8 @@ def test_training_the_touched_rows_equals_training_the_whole_table(tmp_path):
 
     settings = {"num_train_epochs": 2, "per_device_train_batch_size": 4, "weight_decay": 0.1, "adam_epsilon": 1e-4}
     arguments = tiny.training_arguments(tmp_path, remove_unused_columns=False, **settings)
-    DecayAllButTheTable(whole, arguments, data_collator=processor, train_dataset=rows).train()
+    with speedups.training(whole):  # For the same dropout masks.
+        DecayAllButTheTable(whole, arguments, data_collator=processor, train_dataset=rows).train()
     trainer = CamibTrainer(model, arguments, processing_class=processor, train_dataset=rows, callbacks=[Watch()])
     trainer.train()
 
@@ -121,7 +122,11 @@ def test_the_head_can_have_its_own_learning_rate(tmp_path):
     arguments = tiny.training_arguments(tmp_path, learning_rate=1e-4)
     CamibTrainer(model, arguments, processing_class=processor, train_dataset=rows, head_learning_rate=1e-2).train()
     # Adam's first step moves each weight by the learning rate.
-    for name, rate in (("fusion.mix.weight", 1e-2), (TABLE, 1e-4), ("text_model.encoder.LayerNorm.bias", 1e-4)):
+    for name, rate in (
+        ("camib.fusion.mix.weight", 1e-2),
+        (TABLE, 1e-4),
+        ("camib.text_model.encoder.LayerNorm.bias", 1e-4),
+    ):
         assert (model.state_dict()[name] - start[name]).abs().max().item() == pytest.approx(rate, rel=0.01)
 
 
@@ -150,7 +155,7 @@ def test_lora_changes_only_queries_and_values_and_saves_an_ordinary_model(backbo
 def test_a_non_finite_loss_names_its_term_and_saves_nothing(tmp_path):
     rows = tiny.examples(16)
     model, processor = tiny.model_and_processor(rows)
-    model.instrument.value.weight.data.fill_(1e30)
+    model.camib.instrument.value.weight.data.fill_(1e30)
     arguments = tiny.training_arguments(tmp_path, save_strategy="epoch")
     with pytest.raises(NonFiniteLossError, match=r"first in: alignment\."):
         CamibTrainer(model, arguments, processing_class=processor, train_dataset=rows).train()
@@ -198,7 +203,7 @@ def test_a_head_learning_rate_of_zero_leaves_the_head_alone(tmp_path):
     model, processor = tiny.model_and_processor(rows)
     before, arguments = copy.deepcopy(model.state_dict()), tiny.training_arguments(tmp_path)
     CamibTrainer(model, arguments, processing_class=processor, train_dataset=rows, head_learning_rate=0).train()
-    moved = {name.split(".")[0] for name, weight in model.state_dict().items() if not weight.equal(before[name])}
+    moved = {name.split(".")[1] for name, weight in model.state_dict().items() if not weight.equal(before[name])}
     assert moved == {"text_model"}
 
 
@@ -224,5 +229,5 @@ def test_further_training_clears_the_calibration_and_the_record(tmp_path):
 def test_a_label_that_the_model_does_not_have_names_its_row(tmp_path):
     rows = tiny.examples(4, classes=3)
     model, processor = tiny.model_and_processor(rows)
-    with pytest.raises(InputError, match=r"row-2.*not 2"):
+    with pytest.raises(InputError, match=r"Input 2.*not 2"):
         CamibTrainer(model, tiny.training_arguments(tmp_path), processing_class=processor, train_dataset=rows)

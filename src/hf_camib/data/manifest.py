@@ -92,6 +92,17 @@ class Manifest:
         rows = {"train": list(dict.fromkeys(trained)), "validation": [*self.rows.get("validation", ()), *validated]}
         return replace(self, rows={**self.rows, **rows}, complete=self.complete and ancestor.complete)
 
+    def held_out(self, splits: Mapping[str, list[Example]]) -> dict[str, list[Example]]:
+        """The splits for further training of this model, without the held-out examples that it has learnt from."""
+        seen = {name: self.rows.get(name, ()) for name in ("train", "validation")}
+        validation = Manifest(seen, complete=True).select(splits["validation"], "validation")
+        test = replace(self, rows=seen | {"test": self.rows.get("test", ())}).select(splits["test"], "test")
+        return {"train": splits["train"], "validation": list(validation), "test": list(test)}
+
+    def pin(self, example: Example) -> str | None:
+        """Where a split that is drawn for further training must put the example. Old test rows may go anywhere."""
+        return next((name for name in self._splits_of(row_key(example)) if name in ("train", "validation")), None)
+
     def with_calibration(self, keys: Iterable[str] = ()) -> Self:
         """The manifest once TFCD is fitted on these rows, in place of any earlier calibration."""
         known = set(self.rows.get("validation", ()))

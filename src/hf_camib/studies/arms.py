@@ -47,16 +47,18 @@ class Arm:
         return {"variant": self.variant, "modalities": list(self.modalities), **self.changed}
 
 
-def plan_arms(arguments: StudyArguments, streams: Sequence[str]) -> list[Arm]:
+def plan_arms(arguments: StudyArguments, modalities: Sequence[str]) -> list[Arm]:
     """The baseline, which is `plain` with the most modalities, and then every other arm."""
     presets = arguments.presets or []
     variants = [*(arguments.variants or ["camib"]), *(VARIANTS if "ablations" in presets else ())]
-    sets = [_modality_set(text) for text in arguments.modality_sets or ()] or [("text", *streams)]
-    if absent := {name for chosen in sets for name in chosen} - {"text", *streams}:
+    sets = [_modality_set(text) for text in arguments.modality_sets or ()] or [tuple(modalities)]
+    if absent := {name for chosen in sets for name in chosen} - {*modalities}:
         raise InputError(f"--modality_sets names {min(absent)}, which not every row has. See --modalities.")
     if "modalities" in presets:
-        sets += [("text", *chosen) for size in range(len(streams)) for chosen in combinations(streams, size + 1)]
-    sets = sorted({*sets, ("text",)}, key=lambda chosen: (-len(chosen), chosen))
+        subsets = (chosen for size in range(len(modalities)) for chosen in combinations(modalities, size + 1))
+        sets += [chosen for chosen in subsets if "text" in chosen or "text" not in modalities]
+    sets += [("text",)] if "text" in modalities else []
+    sets = sorted(set(sets), key=lambda chosen: (-len(chosen), chosen))
     arms = [Arm(variant, chosen) for chosen in sets for variant in ("plain", *variants)]
     sweeps = (_SENSITIVITY if "sensitivity" in presets else {}) | dict(map(_sweep, arguments.vary or ()))
     arms += [Arm(variants[0], sets[0], {name: value}) for name, values in sweeps.items() for value in values]
@@ -69,8 +71,8 @@ def plan_arms(arguments: StudyArguments, streams: Sequence[str]) -> list[Arm]:
 
 def _modality_set(text: str) -> tuple[str, ...]:
     names = set(text.replace("+", ",").split(","))
-    if "text" not in names or not names <= set(MODALITIES):
-        raise InputError(f"--modality_sets takes sets such as text,acoustic, each with text, but got {text!r}.")
+    if not names <= set(MODALITIES):
+        raise InputError(f"--modality_sets takes sets such as text,acoustic, but got {text!r}.")
     return tuple(name for name in MODALITIES if name in names)
 
 

@@ -14,11 +14,10 @@ from sklearn.preprocessing import StandardScaler
 from hf_camib.example import Example, Labels, context_words_of, words_of
 from hf_camib.inference.predictor import Predictor
 from hf_camib.metrics import score
-from hf_camib.model.packing import Packing
 from hf_camib.processing.collation import Encoded
 from hf_camib.runtime.batching import in_length_order
 from hf_camib.tfcd.masking import WORD
-from hf_camib.training.rows import Splits
+from hf_camib.training.plan import Splits
 
 MASK_BINS = 10
 _PROBE_ROWS = 500
@@ -30,16 +29,25 @@ def diagnose(predictor: Predictor, splits: Splits) -> dict[str, Any]:
     validation, labels = splits["validation"], predictor.labels
     targets = [example["label"] for example in validation]
     found: dict[str, Any] = {}
-    if predictor.model.mask_generator is not None:
+    if predictor.model.camib.mask_generator is not None:
         train = random.Random(0).sample(splits["train"], min(_PROBE_ROWS, len(splits["train"])))
         fitted, (causal, shortcut, masks) = _disentangled(predictor, train), _disentangled(predictor, validation)
         known = np.array([example["label"] for example in train])
+        parts = (("causal", fitted[0], causal), ("shortcut", fitted[1], shortcut))
         found["probes"] = {
-            name: score(linear_probe(seen, known, unseen, labels), targets, labels)
-            for name, seen, unseen in (("causal", fitted[0], causal), ("shortcut", fitted[1], shortcut))
+            name: score(linear_probe(seen, known, unseen, labels), targets, labels) for name, seen, unseen in parts
         }
+        domains = Labels(names=tuple(sorted({example.get("domain", "") for example in train})))
+        if len(domains.names) > 1 and all(example.get("domain", "") in domains.names for example in validation):
+            known, wanted = (
+                np.array([domains.encode(one.get("domain", "")) for one in part]) for part in (train, validation)
+            )
+            found["domain_probes"] = {
+                name: float(np.mean(linear_probe(seen, known, unseen, domains).argmax(1) == wanted))
+                for name, seen, unseen in parts
+            }
         found["mask"] = (masks.sum(0) / masks.sum()).tolist()
-    if predictor.processor.streams:
+    if len(predictor.processor.modalities) > 1:
         found["modalities"] = {
             name: {
                 "blanked": score(
@@ -56,20 +64,18 @@ def diagnose(predictor: Predictor, splits: Splits) -> dict[str, Any]:
 def _disentangled(predictor: Predictor, examples: list[Example]) -> tuple[NDArray, ...]:
     """Each row's pooled Zc and Zs, and a histogram of its mask."""
     model = predictor.model.eval()
-    seen: list[tuple[torch.Tensor, torch.Tensor]] = []
-    assert model.mask_generator is not None
+    masks: list[torch.Tensor] = []
 
     def run(rows: list[Encoded]) -> list[tuple[NDArray, ...]]:
         batch = {name: tensor.to(model.device) for name, tensor in predictor.processor.collate(rows).items()}
-        model(**{name: tensor for name, tensor in batch.items() if name != "labels"})
-        (fused, mask), packing = seen.pop(), Packing(batch["attention_mask"].cpu())
-        counts = [part.histc(MASK_BINS, 0, 1) for part in mask.split(packing.mask.sum(1).tolist())]
-        parts = (packing.mean(mask * fused), packing.mean((1 - mask) * fused), torch.stack(counts))
-        return list(zip(*(part.numpy() for part in parts), strict=True))
+        output = model(**batch, output_latents=True)
+        real = (mask[: len(row["input_ids"]) or 1] for mask, row in zip(masks.pop().cpu(), rows, strict=True))
+        parts = (output.causal, output.shortcut, torch.stack([mask.histc(MASK_BINS, 0, 1) for mask in real]))
+        return list(zip(*(part.cpu().numpy() for part in parts), strict=True))
 
     rows = predictor.processor.encode(examples)
-    with model.mask_generator.register_forward_hook(lambda _, given, mask: seen.append((given[0].cpu(), mask.cpu()))):
-        found = in_length_order(rows, [len(row["input_ids"]) for row in rows], run, max_rows=64, max_tokens=2048)
+    with model.camib.mask_generator.register_forward_hook(lambda module, inputs, mask: masks.append(mask)):
+        found = in_length_order(rows, [row["length"] for row in rows], run, max_rows=64, max_tokens=2048)
     return tuple(np.array(part, dtype=np.float64) for part in zip(*found, strict=True))
 
 

@@ -14,9 +14,9 @@ from hf_camib.example import Labels
 from hf_camib.metrics import score
 from hf_camib.studies.arms import Arm
 from hf_camib.training.folder import PREDICTIONS_FILE, RESULTS_FILE
+from hf_camib.training.intervals import groupings, percentiles, resamples
 
 EVIDENCE_FILE = "evidence.json"
-_RESAMPLES = 2000
 
 
 class Findings:
@@ -53,31 +53,35 @@ class Findings:
         """The mean change in a test metric, with its interval. `None` if the two were tested on other rows."""
         ours, theirs = (self._row_scores(metric, *side) for side in (found, baseline))
         same_rows = [run["ids"] for run in self.runs(found[0])] == [run["ids"] for run in self.runs(baseline[0])]
-        return paired_bootstrap(ours - theirs) if same_rows else None
+        if not same_rows:
+            return None
+        groups = np.concatenate([run["outputs"].get("groups", run["ids"]) for run in self._runs[found[0].name][0]])
+        scored = self.pooled(found[0], "targets")[0] != 0 if metric == "acc2_non0" else slice(None)
+        return paired_bootstrap((ours - theirs)[:, scored], groups[scored].tolist())
 
     def _row_scores(self, metric: str, arm: Arm, part: str) -> NDArray:
         outputs, targets = self.pooled(arm, part), self.pooled(arm, "targets")
         by_row: dict[str, Callable[[], NDArray]] = {
             "accuracy": lambda: outputs.argmax(-1) == targets,
             "mae": lambda: np.abs(outputs[..., 0] - targets),
-            "acc2_non0": lambda: ((outputs[..., 0] > 0) == (targets > 0))[:, targets[0] != 0],
+            "acc2_non0": lambda: (outputs[..., 0] > 0) == (targets > 0),
         }
         return by_row[metric]().astype(np.float64)
 
 
-def paired_bootstrap(differences: NDArray) -> dict[str, float]:
+def paired_bootstrap(differences: NDArray, groups: Sequence[str]) -> dict[str, float]:
     """The mean of (seeds, rows) paired differences, and a 95% interval.
 
     Rows are resampled. Resampling a few seeds would understate their spread, so their error is drawn from Student's t.
     """
-    random, (seeds, rows) = np.random.default_rng(0), differences.shape
-    by_row = differences.mean(0)
-    means = np.array([by_row[random.integers(rows, size=rows)].mean() for _ in range(_RESAMPLES)])
-    if seeds > 1:
-        errors = stats.t.ppf((np.arange(_RESAMPLES) + 0.5) / _RESAMPLES, seeds - 1)
-        means += errors * differences.mean(1).std(ddof=1) / seeds**0.5
-    low, high = np.quantile(means, [0.025, 0.975]).tolist()
-    return {"change": float(differences.mean()), "low": low, "high": high}
+    seeds, ends = len(differences), []
+    for grouping in groupings(groups):
+        means = np.concatenate([counts @ differences.mean(0) / counts.sum(1) for counts in resamples(grouping)])
+        if seeds > 1:
+            errors = stats.t.ppf((np.arange(len(means)) + 0.5) / len(means), seeds - 1)
+            means += errors * differences.mean(1).std(ddof=1) / seeds**0.5
+        ends += percentiles(means, grouping)
+    return {"change": float(differences.mean()), "low": min(ends), "high": max(ends)}
 
 
 def mean_metrics(found: Sequence[dict[str, float]]) -> dict[str, float]:

@@ -14,7 +14,7 @@ from hf_camib.runtime.flags import flag
 from hf_camib.runtime.logging import logger
 from hf_camib.studies.arms import BETAS, LAMBDAS
 from hf_camib.training.arguments import Settings
-from hf_camib.training.folder import describe_changes, identity_of
+from hf_camib.training.folder import describe_changes, identity_of, locked
 from hf_camib.training.run import fit, prepare
 
 SPACE: dict[str, tuple[float, ...]] = {
@@ -38,8 +38,6 @@ class SearchArguments:
 def run_search(arguments: SearchArguments, flags: Mapping[str, Any]) -> None:
     """A setting that is given as a flag stays fixed."""
     require_extra("optuna", "studies")
-    import optuna
-
     base = Settings(flags)
     if os.environ.get("WORLD_SIZE", "1") != "1":
         raise InputError("A search runs in one process. Start it with `hf-camib search`.")
@@ -47,12 +45,18 @@ def run_search(arguments: SearchArguments, flags: Mapping[str, Any]) -> None:
         {"eval_strategy"} if flags.get("eval_strategy") == "no" else set()
     ):
         raise InputError(f"A search only trains and validates, so leave out --{name}.")
+    folder = Path(flags.get("output_dir") or f"{base.output_dir}-search")
+    with locked(folder):
+        _search(arguments, flags, base, folder)
+
+
+def _search(arguments: SearchArguments, flags: Mapping[str, Any], base: Settings, folder: Path) -> None:
+    import optuna
+
     fixed = {*base.given, *(["batch_size"] if "per_device_train_batch_size" in base.given else [])}
     fixed |= {"fusion_size"} if base.model.model_name_or_path else set()
     space = {name: values for name, values in SPACE.items() if name not in fixed}
-    folder = Path(flags.get("output_dir") or f"{base.output_dir}-search")
-    corpus = load_corpus(base.data, base.rows.task)
-    folder.mkdir(parents=True, exist_ok=True)
+    corpus = load_corpus(base.data, base.inputs.task)
     if base.run.overwrite:
         (folder / "trials.db").unlink(missing_ok=True)
 
@@ -80,9 +84,8 @@ def run_search(arguments: SearchArguments, flags: Mapping[str, Any]) -> None:
         return -best if run.arguments.greater_is_better else best
 
     states = optuna.trial.TrialState
-    study.optimize(
-        validation_error, n_trials=arguments.trials - len(study.get_trials(states=[states.COMPLETE, states.PRUNED]))
-    )
+    remaining = arguments.trials - len(study.get_trials(states=[states.COMPLETE, states.PRUNED]))
+    study.optimize(validation_error, n_trials=remaining)
     if not study.get_trials(states=[states.COMPLETE]):
         raise InputError("No trial finished. Pass more --trials, or a lower --learning_rate.")
     found = {name: value for name, value in base.given.items() if name not in _NOT_SAVED} | study.best_params

@@ -18,11 +18,11 @@ from hf_camib.studies.diagnostics import diagnose, telling_words
 from hf_camib.studies.findings import EVIDENCE_FILE, Findings
 from hf_camib.studies.published import published_figures
 from hf_camib.studies.tfcd_ablations import ablate_tfcd
-from hf_camib.training.arguments import Settings
-from hf_camib.training.folder import RESULTS_FILE, describe_changes, identity_of
-from hf_camib.training.rows import EXTRACTOR_FLAGS, choose_rows
+from hf_camib.training.arguments import TEXT_FLAGS, Settings
+from hf_camib.training.folder import RESULTS_FILE, describe_changes, identity_of, locked
+from hf_camib.training.plan import EXTRACTOR_FLAGS, Plan, make_plan
 from hf_camib.training.run import fit, prepare, save
-from hf_camib.training.scoring import score_run
+from hf_camib.training.scoring import groups_of, score_run
 
 _INSTEAD = {
     "seed": "--seeds",
@@ -39,19 +39,17 @@ def run_study(arguments: StudyArguments, flags: Mapping[str, Any]) -> None:
     base = Settings(flags)
     folder = Path(flags.get("output_dir") or f"{base.output_dir}-study")
     folds: list[int | None] = [*arguments.folds] if arguments.folds else [base.data.fold]
-    corpora = {fold: load_corpus(replace(base.data, fold=fold), base.rows.task) for fold in folds}
+    corpora = {fold: load_corpus(replace(base.data, fold=fold), base.inputs.task) for fold in folds}
     corpus = corpora[folds[0]]
-    rows = choose_rows(corpus, base.rows, seed=0, earlier=None)
-    arms = plan_arms(arguments, rows.streams)
-    if base.rows.on_missing == "skip":  # Every arm gets the same rows, whatever it reads.
-        used = {*(base.rows.rows_with or ()), *(name for arm in arms for name in arm.modalities)}
+    plan = make_plan(corpus, base.inputs)
+    arms = plan_arms(arguments, plan.modalities)
+    if base.inputs.on_missing == "skip":  # Every arm gets the same rows, whatever it reads.
+        used = {*(base.inputs.rows_with or ()), *(name for arm in arms for name in arm.modalities)}
         flags = {**flags, "rows_with": [name for name in STREAMS if name in used]}
 
     seeds = list(dict.fromkeys(arguments.seeds or [0, 1, 2]))
     runs = [(arm, seed, fold) for seed, fold, arm in product(seeds, corpora, arms)]
-    text_needs_files = flags.get("rows_with") or not all(map(words_of, rows))
-    text_flags = {name: value for name, value in flags.items() if text_needs_files or name not in EXTRACTOR_FLAGS}
-    planned = [Settings(_run_flags(flags if run[0].modalities[1:] else text_flags, folder, *run)) for run in runs]
+    planned = [Settings(_run_flags(_usable(flags, run[0], plan), folder, *run)) for run in runs]
     logger.info(f"{len(runs)} runs in {folder}: {', '.join(arm.name for arm in arms)}")
     if base.run.dry_run:
         return
@@ -62,7 +60,8 @@ def run_study(arguments: StudyArguments, flags: Mapping[str, Any]) -> None:
             logger.info(
                 f"Run {number} of {len(runs)}: {arm.name}, seed {seed}" + ("" if fold is None else f", fold {fold}")
             )
-            _run(settings, with_tfcd)
+            with locked(settings.output_dir):
+                _run(settings, with_tfcd)
 
     if is_main_process():
         from hf_camib.studies.report import write_report
@@ -72,9 +71,18 @@ def run_study(arguments: StudyArguments, flags: Mapping[str, Any]) -> None:
         }
         is_official = base.data.dataset == corpus.name and not corpus.made_split and "rows_with" not in flags
         published = published_figures(corpus.name, {arm.modalities for arm in arms}) if is_official else []
-        words = telling_words(rows.splits["train"], corpus.labels)
+        words = telling_words(plan.splits["train"], corpus.labels)
         print(write_report(folder, Findings(arms, folders, corpus.labels), published, words))
         logger.info(f"Wrote {folder / 'report.html'}")
+
+
+def _usable(flags: Mapping[str, Any], arm: Arm, plan: Plan) -> dict[str, Any]:
+    """Without the flags that would do nothing for the arm's modalities."""
+    reads_text, extracted = "text" in arm.modalities, set(plan.media.streams if plan.media else ())
+    reads_files = extracted & {*arm.modalities, *(flags.get("rows_with") or ())}
+    unused = [] if reads_files or (reads_text and not all(map(words_of, plan))) else [*EXTRACTOR_FLAGS]
+    unused += [] if reads_text else TEXT_FLAGS
+    return {name: value for name, value in flags.items() if name not in unused}
 
 
 def _run_folder(folder: Path, arm: Arm, seed: int, fold: int | None) -> Path:
@@ -108,12 +116,13 @@ def _is_finished(settings: Settings, corpus: Corpus, with_tfcd: bool) -> bool:
 def _run(settings: Settings, with_tfcd: bool) -> None:
     run = prepare(settings)
     trainer = fit(run)
-    scored = score_run(run.predictor, run.rows.splits, settings.tfcd if settings.run.debias else None)
-    evidence = {"identity": identity_of(settings, run.corpus), "diagnostics": diagnose(run.predictor, run.rows.splits)}
+    scored = score_run(run.predictor, run.plan.splits, settings.tfcd if settings.run.debias else None)
+    evidence = {"identity": identity_of(settings, run.corpus), "diagnostics": diagnose(run.predictor, run.plan.splits)}
     evidence["outputs"] = {name: found.tolist() for name, found in scored.outputs.items() if name.startswith("test")}
-    evidence["outputs"]["targets"] = [example["label"] for example in run.rows.splits["test"]]
+    evidence["outputs"]["targets"] = [example["label"] for example in run.plan.splits["test"]]
+    evidence["outputs"]["groups"] = groups_of(run.plan.splits["test"])
     if with_tfcd:
-        evidence["tfcd"] = ablate_tfcd(run.predictor, run.rows.splits, settings.tfcd)
+        evidence["tfcd"] = ablate_tfcd(run.predictor, run.plan.splits, settings.tfcd)
     if is_main_process():
         with staging_for(run.folder.path) as stage:
             (stage / EVIDENCE_FILE).write_text(json.dumps(evidence) + "\n", encoding="utf-8")

@@ -38,8 +38,8 @@ def _shown(cell: Any) -> str:
 def score_tables(findings: Findings) -> list[Table]:
     spread = f"Mean ± standard deviation over {findings.seeds} seeds." if findings.seeds > 1 else "One seed."
     interval = (
-        "The mean change on the test rows, with a 95% interval from a paired bootstrap over rows, widened by the "
-        "spread of the seeds. An interval that holds zero shows no difference."
+        "The mean change on the test rows, with a 95% interval from a paired bootstrap over rows or groups, widened "
+        "by the spread of the seeds. An interval that holds zero shows no difference."
     )
     arms = findings.arms
     debiased = arms if "test_debiased" in findings.first_run else []
@@ -78,6 +78,8 @@ def diagnostic_tables(findings: Findings) -> list[Table]:
         if "probes" in runs[0]:
             for part, symbol in (("causal", "Zc"), ("shortcut", "Zs")):
                 row[f"{probed} from {symbol}"] = mean_metrics([run["probes"][part] for run in runs]).get(probed)
+                if all("domain_probes" in run for run in runs):
+                    row[f"domain from {symbol}"] = mean_metrics([run["domain_probes"] for run in runs])[part]
         best = mean_metrics([_best_evaluation(run) for run in runs])
         row |= {f"{name} KL": best[key] for name in arm.modalities if (key := f"eval_loss_{name}_kl") in best}
         learnt += [{"Arm": arm.name} | row] if row else []

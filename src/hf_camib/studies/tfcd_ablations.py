@@ -8,7 +8,7 @@ from hf_camib.metrics import score
 from hf_camib.tfcd import Correction, StoredOutputs, TFCDConfig
 from hf_camib.tfcd.config import MASKINGS
 from hf_camib.tfcd.fitting import GRID, fit_corrections
-from hf_camib.training.rows import Splits
+from hf_camib.training.plan import Splits
 
 
 def ablate_tfcd(predictor: Predictor, splits: Splits, config: TFCDConfig) -> dict[str, Any]:

@@ -14,19 +14,21 @@ import torch
 from transformers import TrainingArguments
 
 from hf_camib.data.arguments import DataArguments
+from hf_camib.data.corpus import Corpus
 from hf_camib.data.parquet import converted_name
-from hf_camib.example import MODALITIES, STREAMS, TASKS, Labels
+from hf_camib.example import MODALITIES, STREAMS, TASKS
 from hf_camib.metrics import score
-from hf_camib.model.configuration import VARIANTS
+from hf_camib.model.configuration import SETTING_RANGES, VARIANTS
 from hf_camib.runtime import ranges
 from hf_camib.runtime.errors import InputError
 from hf_camib.runtime.flags import flag, pick
 from hf_camib.tfcd.arguments import TFCDArguments
+from hf_camib.training.domains import group_metrics
 from hf_camib.training.recipes import LORA_LEARNING_RATE, recipe_for
 
 
 @dataclass
-class RowArguments:
+class InputArguments:
     task: str | None = flag("What the labels mean; it names the pipeline that serves the model.", choices=TASKS)
     modalities: list[str] | None = flag("What the model reads. By default, what every row has.", choices=MODALITIES)
     on_missing: Literal["error", "skip", "blank"] = flag("What to do with a row that lacks a named modality.", "error")
@@ -41,15 +43,15 @@ class RowArguments:
 @dataclass
 class ModelArguments:
     text_backbone: str | None = flag("The pretrained text encoder: a Hub id or a folder.")
-    model_name_or_path: str | None = flag("A CaMIB checkpoint to go on from. Other labels get a new head.")
+    model_name_or_path: str | None = flag("A CaMIB checkpoint to fine-tune. Other labels get a new head.")
     variant: str | None = flag("CaMIB, one of its ablations, or plain fusion.", choices=tuple(VARIANTS))
     fusion_size: int | None = flag("The width d of the fused representation.")
     dropout: float | None = flag("Dropout outside the backbone.")
-    modality_dropout: float | None = flag("The chance that training blanks a row's acoustic or visual stream.")
+    modality_dropout: float | None = flag("The probability that training blanks one of an example's streams.")
     lambda1: float | None = flag("The weight of the alignment and uniform losses.")
     lambda2: float | None = flag("The weight of the intervention loss.")
     beta: float | None = flag("The weight of each bottleneck's KL term.")
-    num_interventions: int | None = flag("How many other rows lend their shortcut to each row.")
+    num_interventions: int | None = flag("How many other examples' shortcuts each example is shown with.")
     balance_classes: bool = flag("Weight each class by the inverse of its share of the training rows.", False)
     max_length: int | None = flag("The most tokens of a row.")
     bundle_extractors: bool = flag("Save the media extractors in the checkpoint, for use offline.", False)
@@ -68,22 +70,22 @@ class RunArguments:
     dry_run: bool = flag("Show how the data is understood, and train nothing.", False)
 
 
-FLAG_GROUPS = (DataArguments, RowArguments, ModelArguments, TFCDArguments, RunArguments, TrainingArguments)
+FLAG_GROUPS = (DataArguments, InputArguments, ModelArguments, TFCDArguments, RunArguments, TrainingArguments)
 SHAPE_FLAGS = ("text_backbone", "variant", "fusion_size")  # A checkpoint fixes these.
+TEXT_FLAGS = ("text_backbone", "max_length", "use_lora", "lora_rank", "shortcut_words", "transcriber")
 # These say where a run's files lie and how it is shown, saved and published. They do not change what it learns.
 _NOT_THE_EXPERIMENT = re.compile(
     r"output_dir|data_dir|settings|overwrite|dry_run|push_to_hub|hub_.*|report_to|run_name|disable_tqdm|log_.*"
     r"|logging_.*|save_.*|resume_from_checkpoint|dataloader_num_workers|bundle_extractors"
 )
-_RANGES = {
+_RANGES = SETTING_RANGES | {
     name: allowed
     for allowed, names in {
         ranges.POSITIVE: "num_train_epochs",
-        ranges.NON_NEGATIVE: "learning_rate head_learning_rate weight_decay lambda1 lambda2 beta",
-        ranges.COUNT: "seed patience num_interventions max_length",
+        ranges.NON_NEGATIVE: "learning_rate head_learning_rate weight_decay",
+        ranges.COUNT: "seed patience max_length",
         ranges.POSITIVE_COUNT: "batch_size per_device_train_batch_size per_device_eval_batch_size "
-        "gradient_accumulation_steps fusion_size lora_rank",
-        ranges.DROPOUT_RATE: "dropout modality_dropout",
+        "gradient_accumulation_steps lora_rank",
         ranges.FRACTION: "train_fraction",
     }.items()
     for name in names.split()
@@ -109,7 +111,7 @@ class Settings:
                 raise InputError("Give --batch_size or --per_device_train_batch_size, not both.")
             del recipe["batch_size"]
         self.values = recipe | self.given
-        self.rows, self.model = pick(RowArguments, self.values), pick(ModelArguments, self.values)
+        self.inputs, self.model = pick(InputArguments, self.values), pick(ModelArguments, self.values)
         self.run, self.tfcd = pick(RunArguments, self.values), pick(TFCDArguments, self.values).config()
         _check_flags(self.given)
 
@@ -117,6 +119,8 @@ class Settings:
     def experiment(self) -> dict[str, Any]:
         """The settings that decide the result."""
         kept = {name: value for name, value in self.values.items() if not _NOT_THE_EXPERIMENT.fullmatch(name)}
+        if self.tfcd.shortcut_words:  # The flag may name a file.
+            kept["shortcut_words"] = self.tfcd.shortcut_words
         return json.loads(json.dumps({"seed": TrainingArguments.seed} | kept, sort_keys=True, default=str))
 
     @property
@@ -125,8 +129,13 @@ class Settings:
         default = Path("outputs", f"{Path(self.data.dataset).stem}-{self.model.variant or 'camib'}-{digest}")
         return Path(self.values.get("output_dir") or default)
 
-    def training_arguments(self, labels: Labels, checkpoint_dir: Path) -> TrainingArguments:
-        _check_metric(self.values.get("metric_for_best_model"), labels)
+    def training_arguments(self, corpus: Corpus, checkpoint_dir: Path) -> TrainingArguments:
+        metrics = _validation_metrics(corpus)
+        chosen = str(self.values.get("metric_for_best_model") or metrics[0]).removeprefix("eval_")
+        if chosen not in metrics and not chosen.startswith("loss"):
+            raise InputError(
+                f"Unknown --metric_for_best_model {chosen}. Choose from: loss, {', '.join(sorted(metrics))}."
+            )
         evaluation = self.values.get("eval_strategy", "epoch")
         logging_steps = self.values.get("logging_steps", 100)
         defaults: dict[str, Any] = {
@@ -136,12 +145,16 @@ class Settings:
             "save_steps": self.values.get("eval_steps", logging_steps),
             "save_total_limit": 1,
             "load_best_model_at_end": "no" not in (evaluation, self.values.get("save_strategy")),
-            "metric_for_best_model": None if evaluation == "no" else "mae" if labels.is_regression else "f1_macro",
+            "metric_for_best_model": None if evaluation == "no" else chosen,
             "per_device_eval_batch_size": 64,
             "logging_steps": logging_steps,
             "ddp_find_unused_parameters": False,
         }
-        if torch.cuda.is_available() and not self.values.keys() & {"bf16", "fp16"} and not self.values.get("use_cpu"):
+        # `accelerate launch` sets this to "no" when it was given no precision.
+        has_precision = (
+            self.values.keys() & {"bf16", "fp16"} or os.environ.get("ACCELERATE_MIXED_PRECISION", "no") != "no"
+        )
+        if torch.cuda.is_available() and not has_precision and not self.values.get("use_cpu"):
             defaults["bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"] = True
         if self.run.batch_size is not None:
             shares = int(os.environ.get("WORLD_SIZE", "1")) * self.values.get("gradient_accumulation_steps", 1)
@@ -189,9 +202,11 @@ def _check_flags(flags: Mapping[str, Any]) -> None:
             raise InputError(f"--report_to {min(absent)} needs that package. Check its name, and install it.")
 
 
-def _check_metric(name: str | None, labels: Labels) -> None:
+def _validation_metrics(corpus: Corpus) -> list[str]:
+    """The metrics that can pick the epoch, the default first."""
+    labels = corpus.labels
     targets = np.linspace(*labels.range, 4) if labels.range else np.arange(len(labels.names))
-    known = score(targets[:, None] if labels.range else np.eye(len(targets)), targets, labels)
-    metric = str(name).removeprefix("eval_")
-    if name is not None and metric not in known and not metric.startswith("loss"):
-        raise InputError(f"Unknown --metric_for_best_model {name}. Choose from: loss, {', '.join(known)}.")
+    outputs = targets[:, None] if labels.range else np.eye(len(targets))
+    has_domains = "domain" in corpus.splits["train"].column_names
+    by_group = group_metrics(outputs, targets, [""] * len(targets), labels) if has_domains else {}
+    return list(dict.fromkeys([*by_group, "mae" if labels.range else "f1_macro", *score(outputs, targets, labels)]))

@@ -1,4 +1,4 @@
-"""Early stopping that survives a resume, a log for each epoch, and a progress bar with short log lines."""
+"""Choosing the best epoch, early stopping that survives a resume, and a progress bar with short log lines."""
 
 import sys
 from typing import Any
@@ -6,12 +6,17 @@ from typing import Any
 from transformers import ProgressCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 
-def evaluations_since_best(args: TrainingArguments, state: TrainerState) -> int:
-    """A small validation set often ties on the metric. The lower task loss then wins, and else the earlier."""
+def best_evaluation(args: TrainingArguments, state: TrainerState) -> tuple[dict[str, float], int]:
+    """The best evaluation's log, and how many have come since.
+
+    A small validation set often ties on the metric. The better mean over groups then wins, then the lower task loss.
+    """
     key = f"eval_{str(args.metric_for_best_model).removeprefix('eval_')}"
     sign = -1 if args.greater_is_better else 1
-    ranks = [(sign * entry[key], entry.get("eval_loss_causal", 0)) for entry in state.log_history if key in entry]
-    return len(ranks) - 1 - ranks.index(min(ranks)) if ranks else 0
+    logs = [log for log in state.log_history if key in log]
+    ranks = [(sign * log[key], -log.get("eval_mean_group_accuracy", 0), log.get("eval_loss_causal", 0)) for log in logs]
+    best = ranks.index(min(ranks)) if logs else -1
+    return logs[best] if logs else {}, len(logs) - 1 - best
 
 
 class EarlyStopping(TrainerCallback):
@@ -21,9 +26,23 @@ class EarlyStopping(TrainerCallback):
         self.patience = patience
 
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
-        if evaluations_since_best(args, state) >= self.patience:
+        if best_evaluation(args, state)[1] >= self.patience:
             control.should_training_stop = True
             control.should_save = False  # A resume from this point would train on past the stop.
+
+
+class KeepBestInMemory(TrainerCallback):
+    """Ends on the best weights, for a run that writes no checkpoint to load them from."""
+
+    weights: dict[str, Any] | None = None
+
+    def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any) -> None:
+        if best_evaluation(args, state)[1] == 0:
+            self.weights = {name: weight.to("cpu", copy=True) for name, weight in kwargs["model"].state_dict().items()}
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self.weights is not None:
+            kwargs["model"].load_state_dict(self.weights)
 
 
 class LogEachEpoch(TrainerCallback):

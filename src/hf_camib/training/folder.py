@@ -3,20 +3,50 @@
 import hashlib
 import json
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 from hf_camib.data.corpus import Corpus
 from hf_camib.data.manifest import SPLIT_FILE, row_key
 from hf_camib.example import MEDIA
 from hf_camib.runtime.atomic import STAGING_PREFIX, staging_for
 from hf_camib.runtime.errors import InputError
+from hf_camib.runtime.logging import is_main_process
 from hf_camib.training.arguments import Settings
 
 RESULTS_FILE = "results.json"
 PREDICTIONS_FILE = "predictions.csv"
 _WRITTEN = (RESULTS_FILE, PREDICTIONS_FILE, SPLIT_FILE, "README.md", "config.json", "model.safetensors")
 _COMPLETE = "whole"  # Marks a training checkpoint that no kill or full disk has cut short.
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other runs out. The system frees the lock of a killed process, and a folder left empty is removed."""
+    if not is_main_process():
+        yield
+        return
+    created = [path for path in (folder, *folder.parents) if not path.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / ".lock")
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise InputError(f"Another run is writing to {folder}. Wait for it, or choose another --output_dir.") from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # Windows cannot delete an open file, and deletes this one on release.
+            Path(lock.lock_file).unlink()
+        lock.release()
+        with suppress(OSError):
+            for path in created:
+                path.rmdir()
 
 
 class RunFolder:
@@ -59,6 +89,11 @@ class RunFolder:
         discarded = self.path / f"{STAGING_PREFIX}discarded"
         shutil.rmtree(discarded, ignore_errors=True)
         if self.checkpoints.exists():
+            # Trackers, such as TensorBoard, write their logs beside the checkpoints.
+            ours = {self._identity_file, *self.checkpoints.glob("checkpoint-[0-9]*")}
+            for log in set(self.checkpoints.iterdir()) - ours:
+                copy: Any = partial(shutil.copytree, dirs_exist_ok=True) if log.is_dir() else shutil.copy
+                copy(log, self.path / log.name)
             self.checkpoints.rename(discarded)
         for leftover in self.path.glob(f"{STAGING_PREFIX}*"):
             shutil.rmtree(leftover)

@@ -1,30 +1,40 @@
 """One run, from data to a scored checkpoint in its own folder."""
 
 import json
+from collections import Counter
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from importlib.metadata import version
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
+from statistics import fmean
 from typing import Any
 
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
 from transformers import TrainerCallback, TrainingArguments, set_seed
 
 from hf_camib.data.corpus import Corpus
 from hf_camib.data.loading import load_corpus
-from hf_camib.data.manifest import Manifest, row_key
+from hf_camib.data.manifest import SPLIT_FILE
 from hf_camib.data.tables import write_records
-from hf_camib.example import each_example
+from hf_camib.example import MEDIA
 from hf_camib.hub import saving
+from hf_camib.inference.held_out import manifest_of
 from hf_camib.inference.predictor import Predictor
+from hf_camib.model.modeling import CamibForSequenceClassification
+from hf_camib.runtime import fingerprint
 from hf_camib.runtime.atomic import staging_for
+from hf_camib.runtime.batching import footprint, windows
+from hf_camib.runtime.errors import InputError
 from hf_camib.runtime.logging import logger
 from hf_camib.training.arguments import Settings
 from hf_camib.training.building import build
-from hf_camib.training.callbacks import EarlyStopping, LogEachEpoch
-from hf_camib.training.folder import PREDICTIONS_FILE, RESULTS_FILE, SPLIT_FILE, RunFolder, identity_of, last_complete
-from hf_camib.training.rows import Rows, choose_rows, extract_features, extractor_for, settle_media
+from hf_camib.training.callbacks import EarlyStopping, KeepBestInMemory, LogEachEpoch, best_evaluation
+from hf_camib.training.folder import PREDICTIONS_FILE, RESULTS_FILE, RunFolder, identity_of, last_complete, locked
+from hf_camib.training.plan import Plan, make_plan
 from hf_camib.training.scoring import Scored, score_run
-from hf_camib.training.summaries import print_data, print_scores
 from hf_camib.training.trainer import CamibTrainer
 
 _VERSIONED = ("hf-camib", "transformers", "torch", "datasets")
@@ -38,7 +48,7 @@ class Run:
     folder: RunFolder
     arguments: TrainingArguments
     corpus: Corpus
-    rows: Rows
+    plan: Plan
     predictor: Predictor
 
 
@@ -49,61 +59,89 @@ def train(flags: Mapping[str, Any]) -> None:
     publishes = settings.values.get("push_to_hub") and not settings.run.dry_run
     if publishes:
         saving.check_can_publish(repo_id, settings.values.get("hub_token"))
-    run = prepare(settings)
-    model, processor, arguments = run.predictor.model, run.predictor.processor, run.arguments
+    with nullcontext() if settings.run.dry_run else locked(settings.output_dir):
+        run = prepare(settings)
+        arguments = run.arguments
+        if arguments.process_index == 0:
+            _print_data(run)
+        if settings.run.dry_run:
+            return
+        trainer = fit(run)
+        scored = score_run(run.predictor, run.plan.splits, settings.tfcd if settings.run.debias else None)
+        if arguments.process_index == 0:
+            save(run, trainer, scored)
     if arguments.process_index == 0:
-        print_data(run.rows, run.corpus.labels, processor)
-    if settings.run.dry_run:
-        return
-    trainer = fit(run)
-    scored = score_run(run.predictor, run.rows.splits, settings.tfcd if settings.run.debias else None)
-    if arguments.process_index == 0:
-        save(run, trainer, scored)
         if scored.tfcd:
             logger.info(scored.tfcd["validation"])
-        print_scores(scored.scores, run.corpus.labels)
+        scored.print()
         logger.info(f"Saved the checkpoint in {run.folder.path}")
         if publishes:
             options: dict[str, Any] = {"private": arguments.hub_private_repo, "revision": arguments.hub_revision}
+            model, processor = run.predictor.model, run.predictor.processor
             logger.info(f"Published {saving.publish(model, processor, repo_id, token=arguments.hub_token, **options)}")
     trainer.accelerator.wait_for_everyone()
 
 
 def prepare(settings: Settings) -> Run:
-    folder = RunFolder(settings.output_dir, settings.run.overwrite)
-    if not settings.run.dry_run:
+    folder, is_dry = RunFolder(settings.output_dir, settings.run.overwrite), settings.run.dry_run
+    if not is_dry:
         folder.refuse_if_taken()
-    source = settings.model.model_name_or_path
-    earlier = Predictor.from_pretrained(source) if source else None
-    corpus = load_corpus(settings.data, settings.rows.task, earlier.labels if earlier else None)
-    arguments = settings.training_arguments(corpus.labels, folder.checkpoints)
-    earlier_processor = earlier.processor if earlier else None
-    rows = choose_rows(corpus, settings.rows, arguments.seed, earlier_processor)
-    extractor = extractor_for(rows, settings.rows, earlier_processor, arguments.device)
-    if extractor is not None and settings.run.dry_run:
-        extractor.check(rows)
-    elif extractor is not None:
-        extractor = extract_features(rows, extractor, settings.rows.on_missing, is_fixed=earlier is not None)
-    logger.info(f"The model reads {', '.join(['text', *rows.streams]) if rows.streams else 'text alone'}.")
-    media = settle_media(rows, extractor) if extractor else None
+    checkpoint = processor = ancestor = labels = None
+    if source := settings.model.model_name_or_path:
+        checkpoint = Predictor.from_pretrained(source)
+        if not isinstance(checkpoint.model, CamibForSequenceClassification):
+            raise InputError(f"{source} is not a CaMIB checkpoint. To train on it, pass it as --text_backbone.")
+        processor, ancestor, labels = checkpoint.processor, manifest_of(checkpoint.model), checkpoint.labels
+    corpus = load_corpus(settings.data, settings.inputs.task, labels, ancestor.pin if ancestor else None)
+    arguments = settings.training_arguments(corpus, folder.checkpoints)
+    plan = make_plan(corpus, settings.inputs, arguments.seed, processor, ancestor, None if is_dry else arguments.device)
+    options = vars(settings.data) | corpus.selection | {"dataset": corpus.name, "data_dir": None}
+    plan = replace(plan, manifest=replace(plan.manifest, options=options))
+    logger.info(f"The model reads {', '.join(plan.modalities)}{' alone' * (len(plan.modalities) == 1)}.")
     set_seed(arguments.seed)
-    read = replace(rows, streams=[]) if extractor and settings.run.dry_run else rows
-    model, processor = build(settings.model, read, corpus.labels, settings.rows.task or corpus.task, media, earlier)
-    return Run(settings, folder, arguments, corpus, rows, Predictor(model, processor, across_processes=True))
+    task = settings.inputs.task or corpus.task
+    model, processor = build(settings, _with_blank_features(plan) if is_dry else plan, corpus.labels, task, checkpoint)
+    return Run(settings, folder, arguments, corpus, plan, Predictor(model, processor, across_processes=True))
+
+
+def _with_blank_features(plan: Plan) -> Plan:
+    """A dry run extracts nothing, but still builds a model, to check the flags and count the tokens."""
+    blanks = dict.fromkeys(plan.media.streams if plan.media else (), ((0.0,),))
+    return plan.map(lambda example: {key: value for key, value in example.items() if key not in MEDIA} | blanks)
+
+
+def _print_data(run: Run) -> None:
+    labels, processor = run.corpus.labels, run.predictor.processor
+    reads_text = "text" in run.plan.modalities
+    table = Table("Split", "Rows", "Labels", *[f"Cut to {processor.max_length} tokens"] * reads_text)
+    for name, examples in run.plan.splits.items():
+        values = [example["label"] for example in examples]
+        if labels.is_regression:
+            described = f"{min(values):g} to {max(values):g}, mean {fmean(values):.2f}"
+        else:
+            counts = Counter(values)
+            described = ", ".join(f"{label}: {counts[index]}" for index, label in enumerate(labels.names))
+        cut = sum(one.truncated for window in windows(examples, 1024, footprint) for one in processor.tokenize(window))
+        table.add_row(name, str(len(examples)), Text(described), *[f"{cut} ({cut / len(examples):.1%})"] * reads_text)
+    Console().print(table)
 
 
 def fit(run: Run, *callbacks: TrainerCallback) -> CamibTrainer:
-    """Train, or go on training, and leave the model with the weights that did best on validation."""
+    """Train, or resume, and leave the model with the weights that did best on validation."""
     options, arguments = run.settings.run, run.arguments
+    added: list[TrainerCallback] = [EarlyStopping(options.patience)] if options.patience else []
+    if arguments.metric_for_best_model and arguments.save_strategy == "no":
+        added.append(KeepBestInMemory())
     trainer = CamibTrainer(
         run.predictor.model,
         arguments,
         processing_class=run.predictor.processor,
-        train_dataset=run.rows.splits["train"],
-        eval_dataset=run.rows.splits["validation"],
+        train_dataset=run.plan.splits["train"],
+        eval_dataset=run.plan.splits["validation"],
         head_learning_rate=options.head_learning_rate,
         lora_rank=options.lora_rank if options.use_lora else None,
-        callbacks=[LogEachEpoch(), *callbacks, *([EarlyStopping(options.patience)] if options.patience else [])],
+        manifest=run.plan.manifest,
+        callbacks=[LogEachEpoch(), *callbacks, *added],
     )
     identity = identity_of(run.settings, run.corpus) | {"processes": arguments.world_size}
     continues = run.folder.continues(identity)
@@ -122,15 +160,15 @@ def fit(run: Run, *callbacks: TrainerCallback) -> CamibTrainer:
 def save(run: Run, trainer: CamibTrainer, scored: Scored, with_model: bool = True) -> None:
     """Write the results file last: it marks the run as finished."""
     corpus, model, state = run.corpus, run.predictor.model, trainer.state
-    kept_step = state.best_global_step if run.arguments.load_best_model_at_end else state.global_step
-    best = [entry["epoch"] for entry in state.log_history if entry["step"] == kept_step]
+    keeps_best = run.arguments.load_best_model_at_end or run.arguments.save_strategy == "no"
+    best = best_evaluation(run.arguments, state)[0] if keeps_best else {}
     record = {
         "data": {
             "name": corpus.name,
             "credit": corpus.credit,
             "fingerprint": corpus.fingerprint,
             "made_split": corpus.made_split,
-            "rows": {name: len(examples) for name, examples in run.rows.splits.items()},
+            "rows": {name: len(examples) for name, examples in run.plan.splits.items()},
         },
         "settings": {
             name: _without_folder(value) for name, value in run.settings.experiment.items() if value is not None
@@ -139,18 +177,17 @@ def save(run: Run, trainer: CamibTrainer, scored: Scored, with_model: bool = Tru
         | {"dataset": corpus.name, "variant": model.config.variant, "modalities": model.config.modalities},
         "versions": {name: version(name) for name in _VERSIONED},
     }
-    results = scored.scores | record | {"best_epoch": best[0] if best else state.epoch, "history": state.log_history}
+    results = scored.scores | {"intervals": scored.intervals, "domains": scored.domains} | record
+    results |= {"best_epoch": best.get("epoch", state.epoch), "history": state.log_history}
     results["tfcd"] = {split: report.to_dict() for split, report in scored.tfcd.items()}
-    model.config.record = record | {"scores": scored.scores}
+    fingerprint.attach(model, record=record | {"scores": scored.scores})
     with staging_for(run.folder.path) as stage:
         write_records(stage / PREDICTIONS_FILE, scored.predictions)
         if corpus.made_split:
             ids = ({"id": id_, "split": name} for name, part in corpus.splits.items() for id_ in part["id"])
             write_records(stage / SPLIT_FILE, ids)
         if with_model:
-            keys = {name: list(map(row_key, each_example(part))) for name, part in corpus.splits.items()}
-            options = vars(run.settings.data) | corpus.selection | {"dataset": corpus.name, "data_dir": None}
-            Manifest(keys, options, tuple(corpus.drawn), complete=True).save(stage)
+            run.plan.manifest.save(stage)
             saving.save_checkpoint(model, run.predictor.processor, stage, name=run.folder.path.resolve().name)
         for replaced in (RESULTS_FILE, SPLIT_FILE):
             (run.folder.path / replaced).unlink(missing_ok=True)
@@ -161,4 +198,6 @@ def save(run: Run, trainer: CamibTrainer, scored: Scored, with_model: bool = Tru
 
 def _without_folder(value: Any) -> Any:
     """Records are published, so they keep a path's last part alone."""
-    return Path(value).resolve().name if isinstance(value, str) and "/" in value and Path(value).exists() else value
+    if isinstance(value, str) and {"/", "\\"} & {*value} and Path(value).exists():
+        return PureWindowsPath(Path(value).resolve()).name  # It splits at both kinds of slash.
+    return value

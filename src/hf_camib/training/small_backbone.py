@@ -20,7 +20,9 @@ DEBERTA_V3_SETTINGS: dict[str, Any] = {
 
 
 def save_small_backbone(folder: Path, words: Iterable[str], hidden_size: int = 64) -> None:
-    vocabulary = {token: index for index, token in enumerate([*_SPECIAL_TOKENS, *sorted({w.lower() for w in words})])}
+    splitter = BertTokenizer().backend_tokenizer
+    pieces = splitter.pre_tokenizer.pre_tokenize_str(splitter.normalizer.normalize_str(" ".join(set(words))))
+    vocabulary = {token: index for index, token in enumerate([*_SPECIAL_TOKENS, *sorted(dict(pieces))])}
     BertTokenizer(vocab=vocabulary).save_pretrained(folder)
     config = DebertaV2Config(
         vocab_size=len(vocabulary),

@@ -3,9 +3,9 @@
 Without weight decay, a row that never gets a gradient never moves, so the result equals training the whole table.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +25,11 @@ class TouchedRowEmbedding(nn.Module):
         # Plain attributes, since distributed training would send buffers to every process at every step.
         self.whole, self.ids, self.slots = whole, ids, slots
         self.rows = nn.Parameter(whole[ids])
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Behind `to`, which the trainer may call after this module is in place."""
+        self.whole, self.ids, self.slots = fn(self.whole), fn(self.ids), fn(self.slots)
+        return super()._apply(fn, recurse)
 
     def forward(self, input_ids: Tensor) -> Tensor:
         slots = self.slots[input_ids]
@@ -57,4 +62,5 @@ def training_touched_rows(model: PreTrainedModel, token_ids: Iterable[int]) -> I
         yield
     finally:
         stand_in.write_back()
+        table.weight.data = stand_in.whole
         model.set_input_embeddings(table)

@@ -6,21 +6,28 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import EvalPrediction, ProgressCallback, Trainer, TrainingArguments
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, EvalLoopOutput, TrainOutput
 
-from hf_camib.example import Labels, each_example, example_context
+from hf_camib import speedups
+from hf_camib.data.manifest import Manifest, row_key
+from hf_camib.example import Labels, each_example
 from hf_camib.hub import saving
+from hf_camib.inference.held_out import manifest_of
 from hf_camib.metrics import score
+from hf_camib.model.configuration import FORMAT_VERSION, CamibConfig
 from hf_camib.model.modeling import CamibForSequenceClassification
 from hf_camib.processing.collation import Encoded
 from hf_camib.processing.processor import CamibProcessor
-from hf_camib.runtime.batching import windows
-from hf_camib.runtime.errors import InputError
-from hf_camib.training.callbacks import Progress, evaluations_since_best
+from hf_camib.runtime import fingerprint
+from hf_camib.runtime.batching import footprint, windows
+from hf_camib.runtime.errors import InputError, writing_to
+from hf_camib.training.callbacks import Progress, best_evaluation
+from hf_camib.training.domains import balancing_weights, group_indices, group_metrics
 from hf_camib.training.folder import last_complete, mark_complete, mark_incomplete
 from hf_camib.training.lora import training_adapters
 from hf_camib.training.loss_log import LossLog
@@ -29,8 +36,12 @@ from hf_camib.training.touched_rows import training_touched_rows
 _ENCODING_WINDOW = 1024
 
 
-class EncodedRows(list[Encoded]):
-    """Rows that have been through the processor already."""
+class EncodedDataset(list[Encoded]):
+    """Examples that have been through the processor, with each one's manifest key and domain."""
+
+    def __init__(self) -> None:
+        self.row_keys: list[str] = []
+        self.domains: list[str] = []
 
 
 class CamibTrainer(Trainer):
@@ -39,6 +50,10 @@ class CamibTrainer(Trainer):
     Args:
         head_learning_rate: The rate for everything outside the backbone. By default, `args.learning_rate`.
         lora_rank: Train LoRA adapters of this rank in place of the backbone, and merge them when training ends.
+        manifest: The rows to save as those that the model has met. By default, those of the two data sets.
+
+    `compute_loss_func(outputs, labels, num_items_in_batch)` gets CaMIB's own loss terms, Zc, Zs and the latents.
+    If examples have a `domain`, each pair of class and domain gets the same total weight.
     """
 
     model: CamibForSequenceClassification
@@ -55,6 +70,7 @@ class CamibTrainer(Trainer):
         eval_dataset: Iterable[Mapping[str, Any]] | None = None,
         head_learning_rate: float | None = None,
         lora_rank: int | None = None,
+        manifest: Manifest | None = None,
         **kwargs: Any,
     ) -> None:
         if processing_class.stream_shapes != model.config.streams:
@@ -63,8 +79,8 @@ class CamibTrainer(Trainer):
                 f"{model.config.streams}. Build the model with streams=processor.stream_shapes."
             )
         args = args or TrainingArguments()
-        if args.label_smoothing_factor or kwargs.get("compute_loss_func"):
-            raise InputError("CaMIB computes its own loss, so leave out label_smoothing_factor and compute_loss_func.")
+        if args.label_smoothing_factor:
+            raise InputError("CaMIB computes its own loss, so leave out label_smoothing_factor.")
         _make_safe(args)
         kwargs.setdefault("data_collator", processing_class.collate)
         kwargs.setdefault("compute_metrics", partial(_metrics, labels=model.config.labels))
@@ -72,6 +88,7 @@ class CamibTrainer(Trainer):
         encoded = {"train_dataset": self._encode(train_dataset), "eval_dataset": self._encode(eval_dataset)}
         super().__init__(model, args, processing_class=processing_class, **encoded, **kwargs)
         self.head_learning_rate, self.lora_rank = head_learning_rate, lora_rank
+        self._manifest = manifest or self._manifest_of_the_datasets()
         self._has_own_optimizer = self.optimizer is None
         self._weights_outside_embeddings = model.num_parameters(exclude_embeddings=True)
         self._training_log, self._evaluation_log = LossLog(), LossLog()
@@ -79,18 +96,48 @@ class CamibTrainer(Trainer):
             self.add_callback(Progress())
 
     def _encode(self, dataset: Any) -> Any:
-        if dataset is None or isinstance(dataset, EncodedRows | str):
+        if dataset is None or isinstance(dataset, EncodedDataset | str):
             return dataset
         if isinstance(dataset, dict):
             return {name: self._encode(part) for name, part in dataset.items()}
-        rows = EncodedRows()
-        for examples in windows(each_example(dataset), _ENCODING_WINDOW):
-            for example in examples:
-                if "label" in example:
-                    with example_context(example):
-                        example["label"] = self.model.config.labels.encode(example["label"])
-            rows += self.processing_class.encode(examples, cache=True)
-        return rows
+        encoded = EncodedDataset()
+        for examples in windows(each_example(dataset, self.model.config.labels), _ENCODING_WINDOW, footprint):
+            encoded += self.processing_class.encode(examples, cache=True)
+            encoded.row_keys += map(row_key, examples)
+            encoded.domains += (str(example.get("domain", "")) for example in examples)
+        return encoded
+
+    def _manifest_of_the_datasets(self) -> Manifest:
+        evaluated = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
+        keys = {
+            split: [key for dataset in datasets for key in getattr(dataset, "row_keys", ())]
+            for split, datasets in (("train", [self.train_dataset]), ("validation", evaluated))
+        }
+        manifest, ancestor = Manifest(keys, complete=True), manifest_of(self.model)
+        return manifest.with_ancestor(ancestor) if ancestor.rows or self.model.name_or_path else manifest
+
+    def _balance_domains(self) -> None:
+        dataset, config = self.train_dataset, self.model.config
+        names, indices = np.unique(dataset.domains, return_inverse=True)
+        if 1 < config.num_domains < len(names):
+            raise InputError(f"The examples have {len(names)} domains, but num_domains is {config.num_domains}.")
+        groups = group_indices([row["label"] for row in dataset], dataset.domains, config.labels)
+        for row, domain, weight in zip(dataset, indices, balancing_weights(groups)[groups], strict=True):
+            row |= {"domain": int(domain), "weight": float(weight)}
+
+    def _check_can_train(self) -> None:
+        if not self.train_dataset or not all("label" in row for row in self.train_dataset):
+            raise InputError("Training needs a train_dataset in which every example has a 'label'.")
+        config = self.model.config
+        intervenes = "intervention" in config.parts and config.lambda2 and config.num_interventions
+        if intervenes and self.args.per_device_train_batch_size < 2:
+            least = 2 * self.args.world_size * self.args.gradient_accumulation_steps
+            raise InputError(
+                "The intervention loss pairs examples within one device's batch, which here holds only one. Pass "
+                f"--batch_size {least} or more, use fewer processes or accumulation steps, or pass --variant no_intv."
+            )
+        if self.lora_rank is not None and self.model.text_model is None:
+            raise InputError("LoRA adapts the text backbone, and this model has none. Leave out lora_rank.")
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader:
         return super().get_eval_dataloader(self._encode(eval_dataset))
@@ -99,12 +146,17 @@ class CamibTrainer(Trainer):
         return super().get_test_dataloader(self._encode(test_dataset))
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
-        """With `resume_from_checkpoint=True`, go on from the last whole checkpoint, if there is one."""
-        if not self.train_dataset or not all("label" in row for row in self.train_dataset):
-            raise InputError("Training needs a train_dataset in which every example has a 'label'.")
+        """With `resume_from_checkpoint=True`, resume from the last complete checkpoint, if there is one."""
+        self._check_can_train()
+        if any(self.train_dataset.domains):
+            self._balance_domains()
+        fingerprint.attach(self.model, tfcd=None, record=None)
+        self.model.manifest = self._manifest  # type: ignore[assignment]
         if resume_from_checkpoint is True:
             found = last_complete(Path(str(self.args.output_dir)))
             resume_from_checkpoint = None if found is None else str(found)
+        if resume_from_checkpoint:
+            _check_format(Path(resume_from_checkpoint))
         self._training_log = LossLog()
         with ExitStack() as stack:
             if self.lora_rank is not None:
@@ -113,14 +165,15 @@ class CamibTrainer(Trainer):
                 self.optimizer = None
                 token_ids = (token for row in self.train_dataset for token in row["input_ids"])
                 stack.enter_context(training_touched_rows(self.model, token_ids))
+            stack.enter_context(speedups.training(self.model))
             self.model_wrapped = self.model
             return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
         if self.optimizer is None:
             model = model or self.model
-            table = set(self.model.get_input_embeddings().parameters())
-            backbone = set(self.model.text_model.parameters())
+            parts = (self.model.get_input_embeddings(), self.model.text_model)
+            table, backbone = (set(() if part is None else part.parameters()) for part in parts)
             decaying = set(self.get_decay_parameter_names(model))
             groups: dict[tuple[float | None, float], list[nn.Parameter]] = {}
             for name, weight in model.named_parameters():
@@ -150,21 +203,29 @@ class CamibTrainer(Trainer):
     def compute_loss(
         self, model: nn.Module, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        outputs = model(**inputs)
+        # The stock method keeps the labels from the model when there is a `compute_loss_func`.
+        forward = partial(model, labels=inputs.get("labels"), output_latents=self.compute_loss_func is not None)
+        loss, outputs = super().compute_loss(forward, inputs, True, num_items_in_batch)  # type: ignore[arg-type]
         if self.model.training:
             self._training_log.add(outputs.loss_terms)
         else:
             self._evaluation_log.add(self.accelerator.gather_for_metrics(outputs.loss_terms))
-        return (outputs.loss, outputs) if return_outputs else outputs.loss
+        return (loss, outputs) if return_outputs else loss
 
-    def evaluation_loop(self, *args: Any, **kwargs: Any) -> EvalLoopOutput:
+    def evaluation_loop(self, dataloader: DataLoader, *args: Any, **kwargs: Any) -> EvalLoopOutput:
         self._training_log.check(self.accelerator.gather)
         self._evaluation_log = LossLog()
-        output = super().evaluation_loop(*args, **kwargs)
+        with speedups.training(self.model):
+            output = super().evaluation_loop(dataloader, *args, **kwargs)
         assert output.metrics is not None
+        metrics = {f"loss_{name}": value for name, value in self._evaluation_log.flush().items()}
+        if (total := metrics.pop("loss_total", None)) is not None and self.compute_loss_func is None:
+            metrics["loss"] = total  # The stock mean counts the examples that pad a process's last batch.
+        domains = getattr(dataloader.dataset, "domains", ())
+        if any(domains) and output.label_ids is not None:
+            metrics |= group_metrics(output.predictions, output.label_ids, domains, self.model.config.labels)
         prefix = kwargs.get("metric_key_prefix", "eval")
-        for name, value in self._evaluation_log.flush().items():
-            output.metrics[f"{prefix}_loss" + ("" if name == "total" else f"_{name}")] = value
+        output.metrics.update({f"{prefix}_{name}": value for name, value in metrics.items()})
         return output
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
@@ -175,7 +236,7 @@ class CamibTrainer(Trainer):
         super().log(logs, start_time)
 
     def _determine_best_metric(self, metrics: dict[str, float], trial: Any) -> bool:
-        if evaluations_since_best(self.args, self.state) == 0:
+        if best_evaluation(self.args, self.state)[1] == 0:
             self.state.best_metric = None  # The stock method then takes this one, even in a tie.
         is_best = super()._determine_best_metric(metrics, trial)
         if is_best and self.args.load_best_model_at_end:
@@ -192,7 +253,7 @@ class CamibTrainer(Trainer):
         super()._load_callback_state()
 
     def floating_point_ops(self, inputs: dict[str, Tensor]) -> int:
-        return 6 * len(inputs.get("token_index", ())) * self._weights_outside_embeddings
+        return 6 * inputs["input_ids"].numel() * self._weights_outside_embeddings if "input_ids" in inputs else 0
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Tensor] | None = None) -> None:
         """Unlike the stock method, writes no pickle of the arguments, which would hold the Hub token."""
@@ -200,12 +261,13 @@ class CamibTrainer(Trainer):
             folder = str(output_dir or self.args.output_dir)
             self.model.save_pretrained(folder, state_dict=state_dict)
             self.processing_class.save_pretrained(folder)
+            manifest_of(self.model).save(folder)
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         self._training_log.check(self.accelerator.gather)
         folder = Path(self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
         mark_incomplete(folder)
-        with self._removing_no_checkpoints():
+        with writing_to(folder), self._removing_no_checkpoints():
             super()._save_checkpoint(model, trial)
         self.accelerator.wait_for_everyone()
         if self.args.should_save:
@@ -254,14 +316,24 @@ def repo_id_of(args: TrainingArguments) -> str:
     return args.hub_model_id or Path(str(args.output_dir)).resolve().name
 
 
+def _check_format(checkpoint: Path) -> None:
+    """The stock loader would skip, in silence, every weight that has been renamed since."""
+    if CamibConfig.get_config_dict(checkpoint)[0].get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
+        raise InputError(
+            f"{checkpoint} is from another release of hf-camib. Resume with that release, or delete "
+            f"{checkpoint.parent} to start again."
+        )
+
+
 def _make_safe(args: TrainingArguments) -> None:
     """Change the stock settings that would give a wrong result here, or make the host wait at each step."""
     args.remove_unused_columns = False
+    args.label_names = ["labels"]
     args.logging_nan_inf_filter = False
     args.dataloader_pin_memory = args.dataloader_pin_memory and args.device.type == "cuda"
     if args.n_gpu > 1:
-        args._n_gpu = 1  # DataParallel would split the token index. Launch one process for each GPU.
-    if str(args.metric_for_best_model).removeprefix("eval_").startswith(("mae", "ece", "loss")):
+        args._n_gpu = 1  # DataParallel's replicas would share the touched rows' table. Launch one process for each GPU.
+    if {"mae", "ece", "loss"} & {*str(args.metric_for_best_model).split("_")}:
         args.greater_is_better = False
 
 

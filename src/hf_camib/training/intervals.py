@@ -1,0 +1,52 @@
+"""95% intervals by the bootstrap, for a run's scores and a study's comparisons."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from scipy import stats
+
+from hf_camib.example import Labels
+from hf_camib.metrics import score, weighted_scores
+
+RESAMPLES = 2000
+_MAX_CELLS = 2_000_000
+_SHARES = ("acc", "f1", "precision", "recall")
+
+
+def resamples(groups: ArrayLike) -> Iterator[NDArray]:
+    """(draws, rows) blocks of how often each row is drawn. `groups` names each row's, and they are drawn whole."""
+    names, indices = np.unique(groups, return_inverse=True)
+    random, count, step = np.random.default_rng(0), len(names), max(1, _MAX_CELLS // len(indices))
+    for start in range(0, RESAMPLES, step):
+        draws = random.integers(count, size=(min(step, RESAMPLES - start), count))
+        yield np.stack([np.bincount(drawn, minlength=count) for drawn in draws])[:, indices]
+
+
+def groupings(groups: Sequence[str]) -> list[NDArray]:
+    """Rows alone, and their groups if they have some. A few groups can agree by chance, so the wider result counts."""
+    return [np.arange(len(groups)), *([np.array(groups)] if 1 < len(set(groups)) < len(groups) else [])]
+
+
+def percentiles(values: NDArray, groups: ArrayLike) -> list[float]:
+    """The expanded percentile interval, which allows for a bootstrap of few units being too narrow."""
+    count = max(len(np.unique(groups)), 2)
+    tail = stats.norm.cdf(stats.t.ppf(0.025, count - 1) * (count / (count - 1)) ** 0.5)
+    return np.quantile(values, [tail, 1 - tail]).tolist()
+
+
+def score_intervals(
+    outputs: NDArray, targets: ArrayLike, groups: Sequence[str], labels: Labels
+) -> dict[str, tuple[float, float]]:
+    """Each metric's interval. It holds the score, and lies within the metric's range."""
+    ends = {name: [value] for name, value in score(outputs, targets, labels).items()}
+    for name, values in ends.items():
+        if name.startswith(_SHARES):  # When every row is right, so is every resample.
+            values += stats.binomtest(round(values[0] * len(groups)), len(groups)).proportion_ci(method="wilson")
+    for grouping in groupings(groups):
+        blocks = list(map(partial(weighted_scores, outputs, targets, labels), resamples(grouping)))
+        for name, values in ends.items():
+            drawn = np.concatenate([block[name] for block in blocks])
+            values += percentiles(drawn[np.isfinite(drawn)], grouping)
+    return {name: (float(min(values)), float(max(values))) for name, values in ends.items()}
