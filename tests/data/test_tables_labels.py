@@ -30,6 +30,8 @@ def mapped(folder, cells, labels, column="label", **options):
         ("TRUE|false|True", {"column": "Is Sarcastic?"}, SARCASM_CLASSES.names, [1, 0, 1], "sarcasm"),
         ("yes|no", {}, ("no", "yes"), [1, 0], None),
         ("funny|not funny|Not_Funny", {}, ("not funny", "funny"), [1, 0, 0], "humor"),
+        ("sarcastic.|sincere|'Sarcastic'|sarcastic", {}, ("sincere", "sarcastic"), [1, 0, 1, 1], "sarcasm"),
+        ("A+|A|A-", {}, ("A", "A+", "A-"), [1, 0, 2], None),
         ("ironic|literal", {}, ("literal", "ironic"), [1, 0], "sarcasm"),
         ("hate|non-hate", {}, ("non-hate", "hate"), [1, 0], None),
         ("ham|spam", {"positive_label": "Ham"}, ("spam", "ham"), [1, 0], None),
@@ -49,6 +51,7 @@ def test_classes_and_evaluation_reads_them_back_the_same(tmp_path, cells, settin
     ("cells", "settings", "bounds", "values"),
     [
         ("−1,5|2.25|0", {}, (-3, 3), [-1.5, 2.25, 0]),
+        ("1,250|2|0,125", {}, (0, 2), [1.25, 2, 0.125]),
         ("1|5|3", {"column": "Rating"}, (1, 5), [1, 5, 3]),
         ("1|4|2", {"problem_type": "regression"}, (1, 4), [1, 4, 2]),
         ("2|4", {"label_range": [1, 5]}, (1, 5), [2, 4]),
@@ -68,8 +71,9 @@ def test_scores(tmp_path, cells, settings, bounds, values):
         ("ham|spam", {"positive_label": "eggs"}, "eggs is not a label"),
         ("a|b|c", {"positive_label": "a"}, "for two classes"),
         ("1|0|unsure", {}, "row 4: the label 'unsure'"),
-        ("yes|no|N/A", {}, "row 4 has no label"),
-        ("1||0", {}, "row 3 has no label"),
+        ("+|-", {}, "row 3: the label '-' could mean negative or no label"),
+        ("300|1,250|40", {"problem_type": "regression"}, "row 3: the comma in '1,250' could mark thousands"),
+        ("0.5|−2,125", {}, "row 3: the comma"),
         ("1|1", {}, "same label"),
         ("1|6", {"label_range": [1, 5]}, "row 3: the score 6 is outside"),
         ("good|bad", {"problem_type": "regression"}, "row 2: the label 'good' is not a number"),
@@ -112,9 +116,39 @@ def test_other_spellings_map_on_to_a_models_classes(tmp_path):
         ("A|B", SARCASM_CLASSES, {"positive_label": "C"}, "would both mean"),
         ("1", SARCASM_CLASSES, {"column": "literal", "label_column": "literal"}, "--positive_label"),
         ("0", Labels(("1", "2", "3")), {}, "not one of 1, 2, 3"),
+        ("-1|-1", SARCASM_CLASSES, {}, "no labels for these rows"),
+        ("1,250|2", SENTIMENT_SCORES, {}, "row 2: the comma"),
         ("4", SENTIMENT_SCORES, {}, "row 2: the score 4 is outside"),
     ],
 )
 def test_labels_that_a_model_lacks_are_refused(tmp_path, cells, labels, settings, message):
     with pytest.raises(InputError, match=message):
         mapped(tmp_path, cells, labels, **settings)
+
+
+def test_a_leading_minus_one_is_still_the_negative_class(tmp_path):
+    assert mapped(tmp_path, "-1|-1|1|-1", SARCASM_CLASSES) == [0, 0, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("common", "odd"), [("sarcastic|sincere", "sarcastc|sarcastc"), ("yes|no", "yse"), ("0|1", "11")]
+)
+def test_a_mistyped_label_does_not_become_a_class(tmp_path, common, odd):
+    source = table(tmp_path, "|".join([*[common] * 20, odd]), repeats=1)
+    with pytest.raises(InputError, match=f"row 42: the label '{odd.split('|')[0]}' looks mistyped"):
+        load_table_corpus(source, TableOptions())
+    assert len(load_table_corpus(source, TableOptions(problem_type="classification")).labels.names) == 3
+
+
+def test_a_rare_class_is_kept(tmp_path):
+    source = table(tmp_path, "happy|sad|" * 20 + "unhappy|unhappy", repeats=1)
+    assert load_table_corpus(source, TableOptions()).labels.names == ("happy", "sad", "unhappy")
+
+
+def test_rows_with_no_label_are_counted_and_left_out(tmp_path, said):
+    source = table(tmp_path, "yes||no|N/A", repeats=10)
+    corpus = load_table_corpus(source, TableOptions())
+    texts = {text for rows in corpus.splits.values() for text in rows["text"]}
+    assert texts == {f"text {row}" for row in range(0, 40, 2)}
+    assert [row.example["label"] for row in read_rows(source, TableOptions(), labels=corpus.labels)] == [1, 0] * 10
+    assert said.text.count("Left out 20 rows with no label: rows.csv, row 3; ") == 2

@@ -1,4 +1,9 @@
+import base64
+import io
 import json
+import resource
+import subprocess
+import sys
 import tracemalloc
 from pathlib import Path
 
@@ -6,8 +11,10 @@ import datasets
 import numpy as np
 import openpyxl
 import pytest
+from PIL import Image
+from scipy.io import wavfile
 
-from hf_camib.data.tables import TableOptions, load_table_corpus, read_rows
+from hf_camib.data.tables import TableOptions, load_table_corpus, read_rows, write_records
 from hf_camib.example import HUMOR_CLASSES, SARCASM_CLASSES
 from hf_camib.runtime.errors import InputError
 
@@ -89,7 +96,7 @@ def test_a_test_file_with_no_labels_is_left_out(tmp_path):
         ("text,verdict\na,1\n", {}, "--label_column"),
         ("text,label\na,1\n", {"text_column": "body"}, "no column 'body'"),
         ("text,sarcasm,humor\na,1,0\n", {}, "'sarcasm', 'humor' could be the label"),
-        ("id,text,label\n7,a,1\n7,b,0\n", {}, "row 3 has the same id, '7', as a.csv, row 2"),
+        ("id,text,label\n7,a,1\n7,b,0\n", {"id_column": "id"}, "row 3 has the same id, '7', as a.csv, row 2"),
         ("text,label,split\na,1,holdout\n", {}, "row 2: the split must be"),
         ("text,label,split\na,1,test\nb,0,test\n", {}, "no training rows"),
         ("text,label\n", {}, "has no rows"),
@@ -257,4 +264,130 @@ def test_a_drawn_split_keeps_the_rows_that_a_checkpoint_has_seen_where_they_were
     load(grown)
     second = load_table_corpus(grown, TableOptions(), pin=lambda example: seen.get(example["text"]))
     assert {text: split for split, rows in second.splits.items() for text in rows["text"]}.items() >= seen.items()
-    assert (sizes(second), tuple(second.drawn)) == ([48, 6, 6], ("train", "validation", "test"))
+    assert (sizes(second), second.drawn) == ([48, 6, 6], ("train", "validation", "test"))
+
+
+def test_minus_one_is_no_label_unless_training_rows_have_it(tmp_path):
+    write(tmp_path / "test.csv", "text,label\nunseen,-1\nunknown,-1\n")
+    write(tmp_path / "train.csv", numbered(range(20)))
+    assert (load(tmp_path).labels.names, sizes(load(tmp_path))) == (("0", "1"), [16, 2, 2])
+    write(tmp_path / "train.csv", numbered(range(20)).replace(",0", ",-1"))
+    assert (load(tmp_path).labels.names, sizes(load(tmp_path))) == (("-1", "1"), [18, 2, 2])
+
+
+def test_a_guessed_id_that_repeats_is_not_an_id(tmp_path):
+    lines = "".join(f"text {row},{row % 2},{row % 5}\n" for row in range(20))
+    corpus = load(write(tmp_path / "a.csv", "Utterance,Sentiment,Utterance_ID\n" + lines))
+    found = {row["id"]: row["text"] for rows in corpus.splits.values() for row in rows}
+    assert found == {f"row-{row + 1}": f"text {row}" for row in range(20)}
+
+
+def test_unlabelled_turns_serve_as_context(tmp_path):
+    lines = "".join(f"{row},ask {row},\n{row},answer {row},{row % 2}\n" for row in range(10))
+    source = write(tmp_path / "a.csv", "SCENE,SENTENCE,Sarcasm\n" + lines)
+    found = {row["text"]: row["context"] for rows in load(source, context_turns=2).splits.values() for row in rows}
+    assert found == {f"answer {row}": [f"ask {row}"] for row in range(10)}
+    with pytest.raises(InputError, match="--context_turns needs"):
+        load(write(tmp_path / "b.csv", numbered(range(20))), context_turns=1)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.tsv", "1\tSarcasm, irony, humor\ttweet\n0\tWell, yes, no\tweb\n"),
+        ("a.txt", "1\tSarcasm, irony, humor\ttweet\n0\tWell, yes, no\tweb\n"),
+        ("a.csv", '1,"Sarcasm, irony, humor",\n0,"Well, yes, no",web\n'),
+        ("named.csv", 'verdict,tweet\n1,"Sarcasm, irony, humor"\n0,"Well, yes, no"\n'),
+    ],
+)
+def test_flags_give_columns_by_number(tmp_path, name, content):
+    options = TableOptions(text_column="2", label_column="1")
+    rows = read_rows(write(tmp_path / name, content), options, labels=SARCASM_CLASSES)
+    assert [(row.example["text"], row.example["label"]) for row in rows] == [
+        ("Sarcasm, irony, humor", 1),
+        ("Well, yes, no", 0),
+    ]
+
+
+def test_a_header_of_numbers_as_pandas_writes_it_is_a_header(tmp_path):
+    assert examples(write(tmp_path / "a.csv", ",0,1\n0,x,y\n"), text_column="1") == [{"text": "y", "id": "row-1"}]
+
+
+@pytest.mark.parametrize(("kind", "suffix"), [("image", ".JPG"), ("audio", ".wav"), ("video", ".mp4")])
+def test_a_folder_of_media_by_class(tmp_path, kind, suffix):
+    for part, count in (("train", 10), ("test", 3)):
+        for name in ("dog", "cat"):
+            (tmp_path / part / name).mkdir(parents=True)
+            for number in range(count):
+                write(tmp_path / part / name / f"{number}{suffix}", f"{part} {name} {number}")
+            write(tmp_path / part / name / f"._0{suffix}", "")
+    write(tmp_path / "LICENSE.txt", "Free to use.")
+    for folder, expected in ((tmp_path, [18, 2, 6]), (tmp_path / "train", [16, 2, 2])):
+        corpus = load(folder)
+        assert (corpus.labels.names, sizes(corpus)) == (("cat", "dog"), expected)
+        for row in corpus.splits["test"]:
+            assert Path(row[kind]).read_text().split()[1] == corpus.labels.names[row["label"]]
+    flat = tmp_path / "test" / "cat"
+    assert [example[kind] for example in examples(flat)] == [str(flat / f"{number}{suffix}") for number in range(3)]
+
+
+@pytest.mark.parametrize("at_the_top", [False, True])
+def test_a_folder_with_metadata_gives_its_files(tmp_path, at_the_top):
+    names = {"train": range(20), "test": range(20, 24)}
+    if at_the_top:
+        lines = [f"{part}/{row}.png,text {row},{row % 2}" for part, rows in names.items() for row in rows]
+        write(tmp_path / "metadata.csv", "\n".join(["file_name,text,label", *lines]))
+    else:
+        for part, rows in names.items():
+            lines = [json.dumps({"file_name": f"{row}.png", "text": f"text {row}", "label": row % 2}) for row in rows]
+            write(tmp_path / part / "metadata.jsonl", "\n".join(lines))
+    corpus = load(tmp_path)
+    assert sizes(corpus) == [18, 2, 4]
+    assert corpus.splits["test"]["image"][:] == [str(tmp_path / "test" / f"{row}.png") for row in names["test"]]
+
+
+def test_copies_of_a_file_under_other_names_stay_together(tmp_path):
+    lines = [f"{write(tmp_path / f'{row}.jpg', str(row % 20))},{row % 2}" for row in range(100)]
+    splits = load(write(tmp_path / "a.csv", "\n".join(["image,label", *lines]))).splits
+    assert sum(len({Path(name).read_text() for name in rows["image"]}) for rows in splits.values()) == 20
+
+
+def test_arrays_and_data_addresses_become_files_with_the_same_content(tmp_path):
+    samples, pixels = [[0.5, -0.25, 0.0], [0.125, 1.0, -1.0]], np.arange(18).reshape(2, 3, 3).tolist()
+    address = "data:video/mp4;base64," + base64.b64encode(b"clip").decode()
+    row = {"audio": {"array": samples, "sampling_rate": 8000, "path": "gone.wav"}, "image": pixels, "video": address}
+    (example,) = examples(write(tmp_path / "a.jsonl", json.dumps(row)))
+    rate, read = wavfile.read(io.BytesIO(example["audio"]))
+    assert (rate, read.T.tolist(), example["video"]) == (8000, samples, b"clip")
+    assert np.array(Image.open(io.BytesIO(example["image"]))).tolist() == pixels
+    for bad, message in (({"audio": [0.5, 0.1]}, "'sampling_rate'"), ({"image": [[0.5]]}, "pixels from 0 to 255")):
+        with pytest.raises(InputError, match=f"row 1: .*{message}"):
+            examples(write(tmp_path / "a.jsonl", json.dumps(bad)))
+
+
+def test_a_full_disk_is_one_message_and_spoils_no_later_load(tmp_path):
+    source = write(tmp_path / "a.csv", numbered(range(2000)))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+    try:
+        with pytest.raises(InputError, match="No space left to write the data cache"):
+            load(source)
+        for output in (tmp_path / "out.csv", tmp_path / "out.parquet", None):
+            with pytest.raises(InputError, match="No space left"):
+                write_records(output, [{"text": "long " * 10_000}])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [path.name for path in tmp_path.iterdir()] == ["a.csv"]
+    assert sizes(load(source)) == [1600, 200, 200]
+
+
+def test_reading_a_table_for_prediction_does_not_import_datasets(tmp_path):
+    # The package's own `__init__` is skipped, since it spends seconds on importing torch.
+    script = f"""
+import importlib.util, sys
+sys.modules["hf_camib"] = importlib.util.module_from_spec(importlib.util.find_spec("hf_camib"))
+from hf_camib.data import loading, tables
+data = loading.DataArguments(dataset={write(tmp_path / "a.csv", numbered(range(3)))!r})
+print(loading.names_a_table(data), len(list(tables.read_rows(data.dataset, data))), "datasets" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["True", "3", "False"]

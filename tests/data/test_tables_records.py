@@ -1,3 +1,5 @@
+import csv
+import gzip
 import json
 import logging
 
@@ -46,6 +48,10 @@ def workbook(path, **sheets):
         ("joined.csv", CLEAN.replace("3,null", "id,text,label\n3,null")),
         ("semicolons.csv", "sep=;\nid;text;label\n007;Café, again 🙄;1\n1234567890123456789;NA;0\n3;null;1"),
         ("tabs.tsv", "id\ttext\tlabel\n007\tCafé, again 🙄\t1\n1234567890123456789\tNA\t0\n3\tnull\t1\n"),
+        ("table.txt", CLEAN),
+        ("fields.csv", "Made by,Ann,Bob\nOn,Monday,noon\n" + CLEAN),
+        ("rows.csv.gz", gzip.compress(CLEAN.encode())),
+        ("lines.json.GZ", gzip.compress("\n".join(map(json.dumps, ROWS)).encode())),
         ("rows.json", json.dumps(ROWS)),
         ("wrapped.json", json.dumps({"version": 1, "data": ROWS})),
         ("lines.json", "\n".join(map(json.dumps, ROWS))),
@@ -95,6 +101,9 @@ def test_one_of_several_tables_in_a_workbook_must_be_chosen(tmp_path):
         ("a.json", "[[1, 2]]", "row 1 must be an object"),
         ("a.parquet", "PAR1", "not a Parquet file"),
         ("a.xlsx", "text\n", "cannot be read as a workbook"),
+        ("a.csv.gz", gzip.compress(CLEAN.encode())[:-12], "ended before"),
+        ("a.csv.gz", CLEAN, "Not a gzipped file"),
+        ("a.jsonl", '{"id": ' + "1" * 5000 + "}", "digits"),
         ("a.pkl", "", "not a table"),
     ],
 )
@@ -113,3 +122,43 @@ def test_rows_between_two_stray_quotes_do_not_vanish_in_silence(tmp_path, caplog
     with caplog.at_level(logging.WARNING):
         records(tmp_path, 'text,label\n"a real\nline break",0\n"open,1\nlost,0\nit is 5",1\n')
     assert "row 3: a quoted cell spans 3 lines" in caplog.text
+
+
+@pytest.mark.parametrize("header", ["text,source,topic", "blurb,source,topic", ",text,source"])
+@pytest.mark.parametrize("place", [0, 1, 14])
+def test_a_row_that_holds_column_names_by_chance_is_not_the_header(tmp_path, header, place):
+    rows = [[f"post {row}", *(("tweet", "humor") if row == place else ("web", "news"))] for row in range(30)]
+    path = workbook(tmp_path / "rows.xlsx", rows=[header.split(","), *rows])
+    for found in (records(tmp_path, "\n".join([header, *map(",".join, rows)])), read_records(path)):
+        assert [list(cells.values()) for _, cells in found] == rows
+
+
+def test_a_text_that_holds_another_delimiter_is_not_the_header(tmp_path):
+    texts = ["one", "Sarcasm; irony; humor", "two", "three"]
+    assert [cells["text"] for _, cells in records(tmp_path, "\n".join(["text", *texts]))] == texts
+
+
+def test_a_plain_text_file_is_one_text_a_line(tmp_path):
+    texts = ['"Great, just great', "Review, then sign", "funny", "a\tb; c"]
+    assert [cells for _, cells in records(tmp_path, "\r\n\r\n".join(texts), "a.txt")] == [
+        {"text": one} for one in texts
+    ]
+    table = records(tmp_path, "Tweet index\tLabel\tTweet text\n1\t0\tSure, fine\n", "a.txt")
+    assert table == [(2, {"Tweet index": "1", "Label": "0", "Tweet text": "Sure, fine"})]
+
+
+def test_binary_tables_are_read_inside_gz(tmp_path):
+    pq.write_table(pa.Table.from_pylist(ROWS), tmp_path / "a.parquet")
+    workbook(tmp_path / "a.xlsx", rows=[list(ROWS[0]), *(list(row.values()) for row in ROWS)])
+    for name in ("a.parquet", "a.xlsx"):
+        found = records(tmp_path, gzip.compress((tmp_path / name).read_bytes()), f"{name}.gz")
+        assert [cells for _, cells in found] == ROWS
+
+
+@pytest.mark.parametrize(("name", "frame"), [("a.csv", "text\n%s\n"), ("a.jsonl", '{"text": "a"}\n{"text": "%s"}\n')])
+def test_a_long_cell_is_read_and_a_huge_one_is_refused(tmp_path, name, frame):
+    limit = csv.field_size_limit()
+    assert records(tmp_path, frame % ("x" * (limit + 1)), name)[-1] == (2, {"text": "x" * (limit + 1)})
+    assert csv.field_size_limit() == limit
+    with pytest.raises(InputError, match="line 2 is over 16,777,216 characters"):
+        records(tmp_path, frame % ("x" * 2**24), name)

@@ -16,8 +16,8 @@ def delimited(path):
 
 @pytest.mark.parametrize("name", ["out.csv", "out.tsv"])
 def test_formulas_stay_text_and_numbers_stay_numbers(tmp_path, name):
-    formulas = ["=1+1", "+A1", "-2+3", "@user hi", " =1", "\t=1", "\r=1"]
-    harmless = ["-0.5", "-1,5", "-1e-05", "007", 'a,"b"\n🙄', "a\r=1"]
+    formulas = ["=1+1", "+A1", "-2+3", "-SUM(A1)", "-a|b!c", "@user hi", " =1", "\t=1", "\r=1"]
+    harmless = ["-0.5", "-1,5", "-1e-05", "007", "-3g5yACwYnA_10", "-3g5-y.x[10]", 'a,"b"\n🙄', "a\r=1"]
     write_records(tmp_path / name, ({"=head": cell} for cell in [*formulas, *harmless, -2.5]))
     expected = ["'=head", *(f"'{cell}" for cell in formulas), *harmless, "-2.5"]
     assert delimited(tmp_path / name) == [[cell] for cell in expected]

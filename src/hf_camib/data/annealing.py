@@ -1,14 +1,13 @@
 """An out-of-distribution split of any corpus, by simulated annealing on how words go with labels."""
 
-import hashlib
 import math
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
-from datasets import DatasetDict, concatenate_datasets
+from datasets import concatenate_datasets
 from scipy import sparse
 from tqdm.auto import tqdm
 
@@ -93,11 +92,9 @@ def shift_corpus(
         rows={part: int((parts == part).sum()) for part in SPLITS},
         balance={part: tuple(targets[parts == part].mean(0).tolist()) for part in SPLITS},
     )
-    splits = DatasetDict({part: pool.select(np.flatnonzero(parts == part), keep_in_memory=True) for part in SPLITS})
-    fingerprint = hashlib.sha256(" ".join([corpus.fingerprint, *parts]).encode()).hexdigest()[:16]
-    return replace(
-        corpus, name=f"{corpus.name}_shifted", splits=splits, fingerprint=fingerprint, made_split=True, selection={}
-    ), report
+    splits = {part: pool.select(np.flatnonzero(parts == part), keep_in_memory=True) for part in SPLITS}
+    fields = {"name": f"{corpus.name}_shifted", "made_split": True, "selection": {}}
+    return corpus.with_splits(splits, parts.tolist(), **fields), report
 
 
 class _WordStatistics:

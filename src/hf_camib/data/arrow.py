@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -19,17 +19,16 @@ def arrow_rows(batches: Iterable[pa.RecordBatch | pa.Table]) -> Iterator[dict[st
             yield dict(zip(batch.column_names, cells, strict=True))
 
 
-def parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
+def parquet_rows(source: Path | IO[bytes], name: str) -> Iterator[dict[str, Any]]:
     try:
-        with pq.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20) as file:
+        with pq.ParquetFile(source, pre_buffer=False, buffer_size=1 << 20) as file:
             yield from arrow_rows(file.iter_batches(BATCH_ROWS))
     except pa.ArrowException as error:
-        raise InputError(f"{path.name} is cut off or is not a Parquet file: {error}") from error
+        raise InputError(f"{name} is cut off or is not a Parquet file: {error}") from error
 
 
-def class_names(source: pa.Schema | Path) -> dict[str, list[str]]:
+def class_names(schema: pa.Schema) -> dict[str, list[str]]:
     """The names that `datasets` stores for each of its `ClassLabel` columns."""
-    schema = pq.read_schema(source) if isinstance(source, Path) else source
     info = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {})
     features = info.get("features", {})
     return {column: kind["names"] for column, kind in features.items() if "names" in kind and "_type" in kind}

@@ -20,14 +20,14 @@ from datasets.table import table_cast
 
 from hf_camib.data.corpus import Corpus, Reader, Tally
 from hf_camib.example import MEDIA, SPLITS, STREAMS, Example, Labels, has, has_lone_surrogate
-from hf_camib.runtime.errors import InputError
+from hf_camib.runtime.errors import InputError, writing_to
 from hf_camib.runtime.logging import logger
 
 BATCH_ROWS = 1000
 BATCH_BYTES = 4 * 2**20
 MATRIX_TYPES = dict.fromkeys(STREAMS, "float32") | {"word_times": "float64"}
-_TEXTS = ("id", "text", "words", "context", "group", "feature_source")
-CACHE_VERSION = 2  # Raise it whenever a reader gives other rows for the same files.
+_TEXTS = ("id", "text", "words", "context", "group", "domain", "feature_source")
+CACHE_VERSION = 3  # Raise it whenever a reader gives other rows for the same files.
 
 
 def build_corpus(
@@ -38,8 +38,10 @@ def build_corpus(
     `read` runs only when the cache has nothing for these `files` (content and place), `options` and `labels`.
     Put in `options` whatever else changes the rows, such as which media files exist; it may hold paths.
     """
-    builder = ExampleBuilder(name, read, labels, cache_key=_cache_key(files, {**options, "labels": labels}))
-    builder.download_and_prepare()
+    cache_key = _cache_key(files, {**options, "labels": labels})
+    with writing_to(f"the data cache, {datasets.config.HF_DATASETS_CACHE} (HF_DATASETS_CACHE)"):
+        builder = ExampleBuilder(name, read, labels, cache_key)
+        builder.download_and_prepare()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)  # It otherwise keeps all the memory that an unpickled file took.
     splits = builder.as_dataset()
@@ -84,11 +86,13 @@ class ExampleBuilder(datasets.ArrowBasedBuilder):
         spools: dict[str, list[Path]] = defaultdict(list)
         digests: dict[str, xxhash.xxh3_128] = defaultdict(xxhash.xxh3_128)
         for number, (split, rows) in enumerate(_batches(self._rows(tally))):
+            with (folder / self.METADATA).open("a") as file:
+                file.writelines(json.dumps([row["id"], row.pop("metadata")]) + "\n" for row in rows)
             for row in rows:
                 _add_to_digest(digests[split], row)
             table = self._schema.table(rows)
             spools[split].append(folder / f"{number}.spool")
-            with pa.OSFile(str(spools[split][-1]), "wb") as file, pa.ipc.new_stream(file, table.schema) as writer:
+            with pa.OSFile(str(spools[split][-1]), "wb") as spool, pa.ipc.new_stream(spool, table.schema) as writer:
                 writer.write_table(table)
         if not spools:
             raise InputError("\n  ".join([f"{self._title} has no usable rows.", *tally.lines()]))
@@ -101,18 +105,16 @@ class ExampleBuilder(datasets.ArrowBasedBuilder):
 
     def _rows(self, tally: Tally) -> Iterator[tuple[str, dict[str, Any]]]:
         ids: set[str] = set()
-        with Path(self._output_dir, self.METADATA).open("w") as metadata:
-            for number, (split, example) in enumerate(self._read(tally)):
-                row = self._schema.admit({**example, "id": str(example.get("id", number))})
-                if row["id"] in ids:
-                    raise InputError(f"{self._title}: more than one row has the id {row['id']!r}. Give each its own.")
-                ids.add(row["id"])
-                print(json.dumps([row["id"], example.get("metadata", {})]), file=metadata)
-                for key in STREAMS:
-                    if key in row and not (finite := np.isfinite(row[key])).all():
-                        row[key] = np.where(finite, row[key], np.nan)
-                        tally.repaired(f"non-finite {key} values, which become NaN and then the training mean")
-                yield split, row
+        for number, (split, example) in enumerate(self._read(tally)):
+            row = self._schema.admit({**example, "id": str(example.get("id", number))})
+            if row["id"] in ids:
+                raise InputError(f"{self._title}: more than one row has the id {row['id']!r}. Give each its own.")
+            ids.add(row["id"])
+            for key in STREAMS:
+                if key in row and not (finite := np.isfinite(row[key])).all():
+                    row[key] = np.where(finite, row[key], np.nan)
+                    tally.repaired(f"non-finite {key} values, which become NaN and then the training mean")
+            yield split, row | {"metadata": example.get("metadata", {})}
 
     def _generate_tables(self, spools: Sequence[Path]) -> Iterator[tuple[Key, pa.Table]]:
         for number, path in enumerate(spools):

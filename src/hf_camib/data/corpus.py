@@ -2,17 +2,19 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import xxhash
 
 from hf_camib.example import Example, Labels
 
 if TYPE_CHECKING:
     from datasets import DatasetDict
 
-Pin = Callable[[Example], str | None]  # The split that a checkpoint's earlier runs gave an example, if any.
+Pin = Callable[[Example], str | None] | None  # Names the split that a checkpoint's earlier runs gave an example.
 
 
 @dataclass(frozen=True)
@@ -25,8 +27,15 @@ class Corpus:
     credit: str = ""  # Who made the data and on what terms, in a sentence or two for cards.
     made_split: bool = False  # The split was drawn by hf-camib, so a run saves its ids.
     selection: dict[str, Any] = field(default_factory=dict)  # A benchmark's fold or subset.
-    drawn: Any = ()  # The splits that this load drew.
+    drawn: tuple[str, ...] = ()  # The splits that this load drew.
     metadata_file: Path | None = field(default=None, compare=False)
+
+    def with_splits(self, splits: Mapping[str, Any], change: object = None, **fields: Any) -> "Corpus":
+        """A copy with other splits, whose fingerprint also covers the `change` that made them."""
+        from datasets import DatasetDict
+
+        changed = xxhash.xxh3_64_hexdigest(repr([self.fingerprint, change]).encode()) if change else self.fingerprint
+        return replace(self, splits=DatasetDict(splits), fingerprint=changed, **fields)
 
     def metadata(self) -> dict[str, dict[str, str]]:
         """Each id's other columns, such as speaker or show. No model reads them."""

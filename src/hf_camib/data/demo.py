@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from hf_camib.data.builder import build_corpus
 from hf_camib.data.corpus import Corpus, Tally
 from hf_camib.example import SARCASM_CLASSES, Example
 
@@ -28,6 +27,8 @@ _CARRIERS = (("acoustic",), ("visual",), ("acoustic", "visual"))
 
 
 def load_demo() -> Corpus:
+    from hf_camib.data.builder import build_corpus
+
     credit = "Generated from templates and random numbers by hf-camib (Apache-2.0). It holds no real speech."
     return build_corpus("demo", _generate, labels=SARCASM_CLASSES, files=[], options={}, task="sarcasm", credit=credit)
 

@@ -2,14 +2,11 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import fields, replace
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
 from hf_camib.data import parquet
-from hf_camib.data.annealing import ShiftReport, shift_corpus
 from hf_camib.data.arguments import DataArguments
 from hf_camib.data.benchmarks import BENCHMARKS, load_benchmark_corpus
 from hf_camib.data.context import preceding_turns
@@ -27,7 +24,7 @@ _TABLE_FLAGS = tuple(field.name for field in fields(TableOptions) if field.name 
 
 
 def load_corpus(
-    data: DataArguments, task: str | None = None, known_labels: Labels | None = None, pin: Pin | None = None
+    data: DataArguments, task: str | None = None, known_labels: Labels | None = None, pin: Pin = None
 ) -> Corpus:
     """`known_labels` are a checkpoint's, kept if the data's fit them. A split that is drawn here follows `pin`."""
     if names_a_table(data):
@@ -72,15 +69,14 @@ def _domains(corpus: Corpus, column: str) -> dict[str, Any]:
 
 
 def _with_column(corpus: Corpus, name: str, by_id: dict[str, Any]) -> Corpus:
-    from datasets import DatasetDict, List, Value
+    from datasets import List, Value
 
     kind = List(Value("string")) if name == "context" else Value("string")
-    splits = DatasetDict()
+    splits = {}
     for split, rows in corpus.splits.items():
         others = rows.remove_columns(name) if name in rows.column_names else rows
         splits[split] = others.add_column(name, [by_id[id_] for id_ in rows["id"][:]], feature=kind)
-    fingerprint = xxhash.xxh3_64_hexdigest(repr([corpus.fingerprint, by_id]).encode())
-    return replace(corpus, splits=splits, fingerprint=fingerprint)
+    return corpus.with_splits(splits, by_id)
 
 
 def rows_of(corpus: Corpus, labels: Labels | None, split: str | None) -> Iterator[Row]:
@@ -96,7 +92,9 @@ def rows_of(corpus: Corpus, labels: Labels | None, split: str | None) -> Iterato
 
 def write_shifted_split(
     data: DataArguments, folder: Path, seed: int, task: str | None = None, keep_groups: bool = True
-) -> ShiftReport:
+) -> str:
+    from hf_camib.data.annealing import shift_corpus
+
     shifted, report = shift_corpus(load_corpus(data, task), seed=seed, keep_groups=keep_groups)
     if report.shift <= report.random_shift:
         raise InputError(
@@ -104,7 +102,7 @@ def write_shifted_split(
             f"only a few groups, pass --ignore_groups.\n{report}"
         )
     parquet.write_corpus(shifted, folder, description=str(report))
-    return report
+    return str(report)
 
 
 def names_a_table(data: DataArguments) -> bool:

@@ -12,10 +12,8 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from datasets import Dataset, Features, Image
 
 from hf_camib.data.arrow import BATCH_ROWS, parquet_rows
-from hf_camib.data.builder import build_corpus
 from hf_camib.data.corpus import Corpus, Tally
 from hf_camib.example import Labels
 from hf_camib.runtime.atomic import staging_for
@@ -56,6 +54,8 @@ def write_corpus(corpus: Corpus, folder: str | Path, *, description: str = "") -
 
 
 def read_corpus(folder: str | Path) -> Corpus:
+    from hf_camib.data.builder import build_corpus
+
     folder = Path(folder).resolve()
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
@@ -78,7 +78,9 @@ def _split_file(folder: Path, split: str) -> Path:
     return folder / "data" / f"{split}.parquet"
 
 
-def _write_split(rows: Dataset, folder: Path, path: Path, copies: dict[str, str]) -> None:
+def _write_split(rows: Any, folder: Path, path: Path, copies: dict[str, str]) -> None:
+    from datasets import Features, Image
+
     features = Features({key: Image() if key == "image" else kind for key, kind in rows.features.items()})
     # Dictionaries and statistics cost much on feature values and save nothing.
     with pq.ParquetWriter(path, features.arrow_schema, use_dictionary=False, write_statistics=False) as writer:
@@ -134,5 +136,5 @@ def _card(corpus: Corpus, description: str) -> str:
 
 def _read_rows(folder: Path, paths: Mapping[str, Path], tally: Tally) -> Iterator[tuple[str, Any]]:
     for split, path in paths.items():
-        for row in parquet_rows(path):
+        for row in parquet_rows(path, str(path)):
             yield split, row | {key: str(folder / row[key]) for key in RECORDINGS if _is_local(row.get(key))}

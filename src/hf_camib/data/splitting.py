@@ -1,17 +1,20 @@
 """Seeded, stratified splits that keep related rows together: a group, a recording, a picture or a text."""
 
+import hashlib
 import html
 import math
+import os
 import unicodedata
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import regex
-import xxhash
 
 from hf_camib.example import STREAMS, has, words_of
+from hf_camib.runtime.digests import file_digest
 from hf_camib.runtime.errors import InputError
 
 SCORE_BINS = 10
@@ -44,7 +47,12 @@ def normalize_text(text: str | None) -> str:
 
 def links_of(example: Any) -> Links:
     def name(file: Any) -> str:
-        return file if isinstance(file, str) else xxhash.xxh3_64_hexdigest(repr(file).encode()) if file else ""
+        """A file counts by its content, so that a copy under another name is the same file."""
+        if isinstance(file, Mapping):
+            file = file.get("bytes") or file.get("path")
+        if isinstance(file, bytes):
+            return hashlib.sha256(file).hexdigest()
+        return file_digest(Path(file)) if file and os.path.isfile(file) else file or ""  # noqa: PTH113
 
     recording = name(example.get("video") or example.get("audio"))
     return Links(

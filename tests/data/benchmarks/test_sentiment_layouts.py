@@ -1,3 +1,4 @@
+import pickle
 from functools import partial
 
 import numpy as np
@@ -160,3 +161,13 @@ def test_other_files_are_refused_with_the_reason(name, text, message, tmp_path):
     (tmp_path / name).write_text(text)
     with pytest.raises(InputError, match=message):
         load_benchmark("mosi", tmp_path)
+
+
+def test_mmsa_keeps_the_frames_after_one_of_zeros(tmp_path):
+    rows = layouts.utterances()
+    content = pickle.loads(layouts.write_mmsa(rows, tmp_path, aligned=False).read_bytes())
+    frames = np.arange(1.0, 6.0)[:, None] * [[1], [1], [0], [1], [1]] * np.ones(rows[0].visual.shape[1])
+    content["train"]["vision"][0] = np.pad(frames, ((0, 370), (0, 0)))
+    content["train"]["vision_lengths"][0] = 2
+    splits = load_benchmark("mosi", layouts.dump(content, tmp_path / "unaligned_50.pkl"))
+    assert splits["train"][0]["visual"] == frames.tolist()

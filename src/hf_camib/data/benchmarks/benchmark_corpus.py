@@ -6,20 +6,20 @@ from collections import Counter
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-
-import xxhash
-from datasets import DatasetDict
+from typing import TYPE_CHECKING
 
 from hf_camib.data.benchmarks.catalogue import BENCHMARKS
 from hf_camib.data.benchmarks.layout import SPLIT_SEED, BenchmarkCopy, Request, Rows
 from hf_camib.data.benchmarks.locating import locate
-from hf_camib.data.builder import build_corpus
 from hf_camib.data.corpus import Corpus, Pin, Tally
 from hf_camib.data.parquet import is_converted, read_corpus
 from hf_camib.data.splitting import Links, assign_splits, normalize_text
 from hf_camib.example import SPLITS, each_example
 from hf_camib.runtime.errors import InputError
 from hf_camib.runtime.logging import logger
+
+if TYPE_CHECKING:
+    from datasets import DatasetDict
 
 HELD_OUT_FRACTION = 0.15
 COUNT_TOLERANCE = 0.05  # Published copies differ by a few rows.
@@ -29,7 +29,7 @@ DataDir = str | os.PathLike[str] | None
 
 def load_benchmark(
     name: str, data_dir: DataDir = None, *, fold: int | None = None, subset: str | None = None
-) -> DatasetDict:
+) -> "DatasetDict":
     """Load the splits of a benchmark that `data_dir` holds, or download them.
 
     `data_dir` is a folder, or one file of the layout to read. `fold` (0 to 4) and `subset="speaker_independent"` split
@@ -39,16 +39,18 @@ def load_benchmark(
 
 
 def load_benchmark_corpus(
-    name: str, data_dir: DataDir = None, *, fold: int | None = None, subset: str | None = None, pin: Pin | None = None
+    name: str, data_dir: DataDir = None, *, fold: int | None = None, subset: str | None = None, pin: Pin = None
 ) -> Corpus:
     """As `load_benchmark`, but with exactly train, validation and test: one that is absent is cut from another."""
     corpus = _load(Request(name, fold, subset), data_dir)
     if not corpus.splits.keys() >= set(SPLITS):
         corpus = _draw_missing_splits(corpus, pin)
-    return replace(corpus, splits=DatasetDict({split: corpus.splits[split] for split in SPLITS}))
+    return corpus.with_splits({split: corpus.splits[split] for split in SPLITS})
 
 
 def _load(request: Request, data_dir: DataDir) -> Corpus:
+    from hf_camib.data.builder import build_corpus
+
     _check(request)
     name, benchmark = request.name, BENCHMARKS[request.name]
     path = None if data_dir is None else Path(os.path.abspath(Path(data_dir).expanduser()))  # noqa: PTH100
@@ -103,7 +105,7 @@ def _usable_rows(copy: BenchmarkCopy, tally: Tally) -> Rows:
             yield split, {"metadata": videos, **example}
 
 
-def _draw_missing_splits(corpus: Corpus, pin: Pin | None) -> Corpus:
+def _draw_missing_splits(corpus: Corpus, pin: Pin) -> Corpus:
     """Share out the training rows or, failing those, the validation rows."""
     donor = next((split for split in ("train", "validation") if split in corpus.splits), None)
     if donor is None:
@@ -121,6 +123,5 @@ def _draw_missing_splits(corpus: Corpus, pin: Pin | None) -> Corpus:
         f"This copy of {corpus.name} has only {' and '.join(corpus.splits)} rows, so its {donor} rows were split "
         f"{'by group ' if groups else ''}into {', '.join(f'{len(part)} {split}' for split, part in drawn.items())}."
     )
-    splits = DatasetDict({**corpus.splits, **drawn})
-    fingerprint = xxhash.xxh3_64_hexdigest(repr([corpus.fingerprint, *(splits[s]["id"][:] for s in SPLITS)]).encode())
-    return replace(corpus, splits=splits, fingerprint=fingerprint, made_split=True, drawn=tuple(drawn))
+    ids = [part["id"][:] for part in drawn.values()]
+    return corpus.with_splits({**corpus.splits, **drawn}, ids, made_split=True, drawn=tuple(drawn))

@@ -76,10 +76,15 @@ def read_mmsa_split(columns: Mapping[str, Any], path: Path, split: str, request:
                 example["words"], starts = _merge_pieces(pieces, np.hstack([audio[inner], vision[inner]]))
                 audio, vision = audio[inner][starts], vision[inner][starts]
             else:
-                audio = audio[: int(columns["audio_lengths"][index])]
-                vision = vision[: int(columns["vision_lengths"][index])]
+                audio = _unpadded(audio, columns["audio_lengths"][index])
+                vision = _unpadded(vision, columns["vision_lengths"][index])
         source = "mmsa_aligned" if aligned else "mmsa_unaligned"
         yield split, {**example, "acoustic": audio, "visual": vision, "feature_source": source}
+
+
+def _unpadded(frames: np.ndarray, length: Any) -> np.ndarray:
+    """MMSA's lengths end at the first frame of zeros, though more follow when a face was only lost for a moment."""
+    return frames[: max(int(length), np.flatnonzero(frames.any(axis=1)).max(initial=-1) + 1)]
 
 
 def _merge_pieces(pieces: Sequence[str], rows: np.ndarray) -> tuple[list[str], list[int]]:

@@ -1,16 +1,20 @@
 """A row's cells as an example."""
 
+import io
 import json
 import math
 import re
+import struct
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, cast
+from urllib.request import urlopen
 
 import numpy as np
+from PIL import Image
 
 from hf_camib.data.parsing import parse_time
-from hf_camib.data.tables.grids import EXACT_IN_EXCEL
+from hf_camib.data.tables.grids import EXACT_IN_EXCEL, MAX_CHARACTERS
 from hf_camib.example import MEDIA, STREAMS, Example, has, has_lone_surrogate
 from hf_camib.runtime.errors import InputError
 
@@ -21,7 +25,7 @@ MATRICES = (*STREAMS, "word_times")
 def is_empty(cell: Any) -> bool:
     if isinstance(cell, str):
         return not cell.strip()
-    return (isinstance(cell, float) and math.isnan(cell)) or not has({"cell": cell}, "cell")
+    return not has({"cell": cell}, "cell")
 
 
 def to_example(cells: Mapping[str, Any], columns: Mapping[str, str], folder: Path | None, where: str) -> Example:
@@ -33,7 +37,7 @@ def to_example(cells: Mapping[str, Any], columns: Mapping[str, str], folder: Pat
             continue
         try:
             if role in MEDIA:
-                example[role] = _media(cell, folder)
+                example[role] = _media(role, cell, folder)
             elif role != "words" or "text" not in columns or _as_list(cell) is not None:  # Else a word count, say.
                 example[role] = CONVERTERS.get(role, _text)(cell)
         except ValueError as error:
@@ -48,6 +52,8 @@ def to_example(cells: Mapping[str, Any], columns: Mapping[str, str], folder: Pat
 def _text(cell: Any) -> str:
     if isinstance(cell, list | dict | bytes):
         raise ValueError("must be one piece of text")
+    if len(str(cell)) > MAX_CHARACTERS:
+        raise ValueError(f"is over {MAX_CHARACTERS:,} characters long. Shorten it")
     text = str(cell).strip().replace("\r\n", "\n").replace("\N{NO-BREAK SPACE}", " ")
     if has_lone_surrogate(text):
         raise ValueError("holds half of an emoji or other character. Remove it")
@@ -98,15 +104,41 @@ def _matrix(cell: Any) -> Any:
     return matrix
 
 
-def _media(cell: Any, folder: Path | None) -> str | bytes:
-    if isinstance(cell, dict):  # How `datasets` stores a file.
+def _media(role: str, cell: Any, folder: Path | None) -> str | bytes:
+    """A path, a URL or a file's bytes, which is all that a cache or a converted folder has to store."""
+    if isinstance(cell, dict) and not has(cell, "array"):  # How `datasets` stores a file.
         cell = cell.get("bytes") or cell.get("path")
     if isinstance(cell, bytes):
         return cell
     if not isinstance(cell, str):
-        raise ValueError("must be a file's path or a URL")
+        return _encoded(role, cell)
     place = cell.strip()
+    if place.lower().startswith("data:"):
+        try:
+            return urlopen(place).read()
+        except ValueError as error:
+            raise ValueError("is a damaged data: address") from error
     return place if folder is None or URL.match(place) else str(folder / place.replace("\\", "/"))
+
+
+def _encoded(role: str, cell: Any) -> bytes:
+    """Samples as a WAV file, or pixels as a PNG file: neither loses anything."""
+    from scipy.io import wavfile
+
+    file = io.BytesIO()
+    try:
+        if role == "image":
+            pixels = np.asarray(cell)
+            if (pixels != pixels.astype(np.uint8)).any():
+                raise ValueError
+            Image.fromarray(pixels.astype(np.uint8)).save(file, "PNG")
+        else:
+            samples = np.asarray(cell["array"], dtype=np.float32)
+            wavfile.write(file, int(cell["sampling_rate"]), samples.T if len(samples) < samples.shape[-1] else samples)
+    except (ArithmeticError, LookupError, TypeError, ValueError, struct.error) as error:
+        arrays = "pixels from 0 to 255" if role == "image" else "an 'array' with its 'sampling_rate'"
+        raise ValueError(f"must be a file's path, a URL, or {arrays}") from error
+    return file.getvalue()
 
 
 CONVERTERS = {

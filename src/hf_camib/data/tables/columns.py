@@ -1,7 +1,8 @@
 """Which of a table's columns holds which part of an example."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from typing import Any
 
 from hf_camib.data.tables.options import TableOptions
 from hf_camib.example import MEDIA, STREAMS
@@ -26,9 +27,9 @@ USUAL_NAMES = {
     "context": ("context", "parent_comment"),
     "group": ("group", "speaker speaker_id", "video_id"),
     "split": ("split", "partition mode"),
-    "image": ("image", "image_path image_file image_url picture photo"),
-    "audio": ("audio", "audio_path audio_file audio_url"),
-    "video": ("video", "video_path video_file video_url"),
+    "image": ("image", "image_path image_file image_file_name image_url picture photo"),
+    "audio": ("audio", "audio_path audio_file audio_file_name audio_url"),
+    "video": ("video", "video_path video_file video_file_name video_url"),
     "start": ("start", "start_time"),
     "end": ("end", "end_time"),
     "word_times": ("word_times",),
@@ -57,7 +58,17 @@ def plain_name(name: object) -> str:
 def header_names(options: TableOptions) -> set[str]:
     """The plain names that mark a row as the header."""
     usual = {name for ranks in USUAL_NAMES.values() for rank in ranks for name in rank.split()}
-    return usual | {plain_name(name) for name in _named_columns(options).values() if name}
+    return usual | {plain_name(name) for name in _named_columns(options).values() if name and not name.isdecimal()}
+
+
+def is_data_row(first: Sequence[Any], options: TableOptions) -> bool:
+    """Whether a table has no header: flags give columns by number, and its first row does not name them."""
+    cells = [plain_name(cell) for cell in first]
+    numbered = {role: _by_number(name, cells) for role, name in _named_columns(options).items()}
+    numbered = {role: cell for role, cell in numbered.items() if cell is not None}
+    names_one = any(cell in " ".join(USUAL_NAMES[role]).split() for role, cell in numbered.items() if role != "label")
+    counts_up = list(filter(None, cells))[:2] == ["0", "1"] and all(map(str.isdecimal, cells[1:]))  # As pandas does.
+    return bool(numbered) and not (names_one or counts_up or "label" in cells)
 
 
 def find_columns(names: Collection[str], options: TableOptions, where: str, ignored: Collection[str]) -> dict[str, str]:
@@ -87,10 +98,16 @@ def _named_columns(options: TableOptions) -> dict[str, str]:
 
 def _find_named(role: str, wanted: str, names: Collection[str], where: str) -> str:
     matches = [wanted] if wanted in names else [name for name in names if plain_name(name) == plain_name(wanted)]
+    if not matches and (column := _by_number(wanted, list(names))):
+        return column
     if len(matches) != 1:
         error = UnlabelledError if role == "label" else InputError
         raise error(f"{where} has no column {wanted!r} (--{role}_column). Its columns are {_listed(names)}.")
     return matches[0]
+
+
+def _by_number(number: str, cells: Sequence[str]) -> str | None:
+    return cells[int(number) - 1] if number.isdecimal() and 0 < int(number) <= len(cells) else None
 
 
 def _find_usual(role: str, ranks: Collection[str], names: Collection[str], where: str) -> str | None:
@@ -107,7 +124,7 @@ def _find_usual(role: str, ranks: Collection[str], names: Collection[str], where
 def _missing(role: str, names: Collection[str], where: str) -> str:
     return (
         f"{where} has no {role} column among {_listed(names)}. Name it with --{role}_column or, if those are not "
-        f"column names, add a header row that calls it {role!r}."
+        f"column names, give each column's number, as in --{role}_column 2."
     )
 
 

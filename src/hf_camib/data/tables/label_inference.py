@@ -1,5 +1,6 @@
 """From all of a table's labels to what a model should predict."""
 
+import difflib
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -16,8 +17,8 @@ from hf_camib.data.tables.labels import (
     is_negated,
     label_key,
     positive_of,
-    read_label,
     shown,
+    spelling,
     task_of,
 )
 from hf_camib.data.tables.options import TableOptions
@@ -27,6 +28,7 @@ from hf_camib.runtime.logging import logger
 
 MAX_CLASSES = 100
 MAX_NUMBERED_CLASSES = 20
+RARE = 0.1  # A label with at most this share of another's rows may be a mistyping of it.
 SCORE_COLUMNS = {"rating", "stars", "score"}
 TASK_CLASSES = {"sarcasm": SARCASM_CLASSES, "humor": HUMOR_CLASSES, "sentiment": Labels(("negative", "positive"))}
 
@@ -41,13 +43,11 @@ class LabelSurvey:
     names: dict[LabelKey, str] = field(default_factory=dict)
     places: dict[LabelKey, str] = field(default_factory=dict)
 
-    def add(self, cell: Any, where: str) -> LabelKey:
-        key = read_label(cell, where)
+    def add(self, key: LabelKey, cell: Any, where: str) -> None:
         if key not in self.counts:
-            self.names[key] = shown(key) if isinstance(key, float) else str(cell).strip()
+            self.names[key] = shown(key) if isinstance(key, float) else spelling(cell)
             self.places[key] = where
         self.counts[key] += 1
-        return key
 
 
 @dataclass(frozen=True)
@@ -131,6 +131,8 @@ def _classes(survey: LabelSurvey, options: TableOptions, task: str | None) -> La
             f"The column {survey.column!r} has {len(keys)} different labels, and the limit is {MAX_CLASSES} classes. "
             "Name another with --label_column or, for scores, pass --problem_type regression."
         )
+    if len(keys) > 2 and not survey.declared and not options.problem_type:
+        _refuse_mistyped(survey)
     if len(keys) == 2:
         positive = _positive(names, survey, options)
         keys.sort(key=lambda key: key == positive)
@@ -143,6 +145,19 @@ def _classes(survey: LabelSurvey, options: TableOptions, task: str | None) -> La
     if task in TASK_CLASSES and len(keys) == 2 and keys[0] in NO and keys[1] in YES:
         labels = TASK_CLASSES[task]
     return LabelScheme(labels, task, {key: index for index, key in enumerate(keys)})
+
+
+def _refuse_mistyped(survey: LabelSurvey) -> None:
+    """A label that one row has, or a rare one that is spelt nearly as a common one, would become a class."""
+    for key, count in survey.counts.items():
+        common = [survey.names[other] for other, rows in survey.counts.items() if count <= RARE * rows]
+        name = survey.names[key]
+        close = [] if any(map(str.isdigit, name)) else difflib.get_close_matches(name, common, n=1, cutoff=0.85)
+        if close or (common and count == 1):
+            raise InputError(
+                f"{survey.places[key]}: the label {name!r} looks mistyped, among {_counted(survey)}. "
+                "Correct it or, if it is a class, pass --problem_type classification."
+            )
 
 
 def _positive(names: dict[LabelKey, str], survey: LabelSurvey, options: TableOptions) -> LabelKey:

@@ -16,7 +16,7 @@ LabelKey = float | str
 # With the booleans that spreadsheets write in the commonest other languages.
 YES = {1.0, "true", "t", "yes", "y", "wahr", "vrai", "verdadero", "vero", "verdadeiro", "waar", "ja", "oui"}
 NO = {0.0, -1.0, "false", "f", "no", "n", "falsch", "faux", "falso", "onwaar", "nein", "non"}
-NO_LABEL = {"na", "n/a", "#n/a", "nan", "null", "-", "?"}
+NO_LABEL = {"na", "n/a", "#n/a", "nan", "null", "?"}
 NEGATION = re.compile(r"(?:is_)?(?:not|non|no|un)_?(.+)")
 TASK_WORDS = {
     **dict.fromkeys(("sarcasm", "sarcastic", "sarc", "irony", "ironic"), "sarcasm"),
@@ -25,12 +25,18 @@ TASK_WORDS = {
 }
 
 
+def spelling(cell: Any) -> str:
+    """A label's word, without the full stop, comma or quotation marks that a slip of the hand left round it."""
+    bare = str(cell).strip().strip("\"'").rstrip(".,;")
+    return bare if any(map(str.isalpha, bare)) else str(cell).strip()
+
+
 def label_key(cell: Any) -> LabelKey:
-    """`1`, `1.0` and `1,0` are one label; so are `Not funny` and `not_funny`."""
+    """`1`, `1.0` and `1,0` are one label; so are `Not funny`, `not_funny` and `not funny.`."""
     number = as_number(cell)
     if number is not None:
         return number + 0.0  # Turns -0.0 into 0.0.
-    return re.sub(r"[\s_]+|(?<=\w)-(?=\w)", " ", unicodedata.normalize("NFKC", str(cell)).casefold()).strip()
+    return re.sub(r"[\s_]+|(?<=\w)-(?=\w)", " ", unicodedata.normalize("NFKC", spelling(cell)).casefold()).strip()
 
 
 def shown(key: LabelKey) -> str:
@@ -75,13 +81,12 @@ def task_of(keys: Iterable[LabelKey], column: str = "") -> str | None:
     return tasks.pop() if len(tasks) == 1 else None
 
 
-def read_label(cell: Any, where: str) -> LabelKey:
+def read_label(cell: Any, where: str) -> LabelKey | None:
     if isinstance(cell, list | dict) or hasattr(cell, "shape"):
         raise InputError(f"{where}: the label {cell!r:.40} must be one number, boolean or word.")
-    if is_empty(cell) or (key := label_key(cell)) in NO_LABEL:
-        found = "" if is_empty(cell) else f" ({cell!r})"
-        raise InputError(f"{where} has no label{found}. Fill it in or remove the row.")
-    return key
+    if cell == "-":
+        raise InputError(f"{where}: the label '-' could mean negative or no label. Spell it out, or leave it empty.")
+    return None if is_empty(cell) or (key := label_key(cell)) in NO_LABEL else key
 
 
 class LabelMapper:

@@ -1,23 +1,27 @@
 """The one pass over a source that training, prediction, evaluation and calibration share."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import chain, islice
+from pathlib import Path
 from typing import Any
 
 from hf_camib.data.context import preceding_turns
 from hf_camib.data.parsing import SPLIT_NAMES, as_number
 from hf_camib.data.tables.cells import is_empty, to_example
-from hf_camib.data.tables.columns import UnlabelledError, find_columns, plain_name
-from hf_camib.data.tables.labels import LabelMapper, read_label
+from hf_camib.data.tables.columns import CONTENT_ROLES, UnlabelledError, find_columns, plain_name
+from hf_camib.data.tables.labels import LabelKey, LabelMapper, read_label
 from hf_camib.data.tables.options import TableOptions
 from hf_camib.data.tables.sources import Table, TableSet, open_source
-from hf_camib.example import MEDIA, STREAMS, Example, Labels, words_of
+from hf_camib.example import Example, Labels, media_kind, words_of
 from hf_camib.runtime.errors import InputError
 from hf_camib.runtime.logging import logger
 
 # Rows of JSON may each leave keys out, so the columns are chosen from this many.
 COLUMN_SAMPLE_ROWS = 100
+THOUSANDS = re.compile(r"[+\N{MINUS SIGN}-]?[1-9]\d{0,2},\d{3}")
 
 
 @dataclass(frozen=True)
@@ -28,16 +32,18 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Entry:
+class Entry(Row):
     """A row whose label is still as the table has it."""
 
-    row: Row
+    default_id: str  # From its position, which blank lines and titles do not change.
     split: str | None
     label: Any
-    label_column: str
     class_names: Sequence[str]
-    is_blank: bool  # It has no text, features or media.
     columns: Mapping[str, str]  # Each role's column.
+
+    @property
+    def is_blank(self) -> bool:
+        return not (self.example.get("text") or self.example.keys() & CONTENT_ROLES - {"text"})
 
 
 class MissingSplitError(InputError):
@@ -45,41 +51,64 @@ class MissingSplitError(InputError):
 
 
 def read_rows(
-    source: str,
-    options: TableOptions,
-    *,
-    labels: Labels | None = None,
-    split: str | None = None,
-    places: Collection[str] | None = None,
+    source: str, options: TableOptions, *, labels: Labels | None = None, split: str | None = None
 ) -> Iterator[Row]:
     """Stream the rows of a file, a folder or a data set on the Hub.
 
     With a model's `labels`, each example has its class index or score; without, label columns are not read.
-    With `split`, a source that has splits gives only that one's rows. `places` keeps rows by their `where`.
+    With `split`, a source that has splits gives only that one's rows.
     """
     wanted = None if split is None else _split_named(split, "--split")
-    mapper = None if labels is None else LabelMapper(labels, options.positive_label)
-    ignored = {"label", "domain", "group"} if mapper is None else set()
+    ignored = {"label", "domain", "group"} if labels is None else set()
     ignored |= {"split"} if wanted is None else set()
     ignored -= {"group", "split"} if options.context_turns else set()
-    opened, count = open_source(source, options), 0
-    for table in opened.tables:
-        if wanted and table.split != wanted and splits_by_table(opened, options):
-            continue
-        for entry in read_entries(opened, table, options, ignored):
-            if (wanted and entry.split not in (None, wanted)) or (places and entry.row.where not in places):
-                continue
-            if mapper is not None:
-                if entry.is_blank:
-                    logger.warning(f"{entry.row.where}: left out, since it has no text or media.")
-                    continue
-                if count == 0:
-                    mapper.check_column(entry.label_column)
-                entry.row.example["label"] = mapper(read_label(entry.label, entry.row.where), entry.row.where)
-            count += 1
-            yield entry.row
-    if count == 0:
-        raise (MissingSplitError if wanted else InputError)(f"{opened.name} has no {wanted or 'usable'} rows.")
+    opened = open_source(source, options)
+    tables = [one for one in opened.tables if wanted in (None, one.split) or not _splits_by_table(opened, options)]
+    entries = (entry for table in tables for entry in read_entries(opened, table, options, ignored))
+    entries = (entry for entry in entries if wanted is None or entry.split in (None, wanted))
+    if (first := next(entries, None)) is None:
+        raise MissingSplitError(f"{opened.name} has no {wanted} rows.")
+    rows = chain([first], entries)
+    yield from rows if labels is None else _labelled(rows, labels, options, opened.name)
+
+
+def _labelled(entries: Iterable[Entry], labels: Labels, options: TableOptions, name: str) -> Iterator[Row]:
+    mapper, left_out = LabelMapper(labels, options.positive_label), LeftOut()
+    keyed = ((entry, key) for entry in entries if (key := left_out.label_of(entry)) is not None)
+    # An unlabelled test file often has -1 throughout, so such rows wait until another label shows.
+    waiting = []
+    for entry, key in keyed:
+        waiting.append((entry, key))
+        if key != -1 or "-1" in labels.names:
+            break
+    else:
+        if len(waiting) != 1:
+            raise UnlabelledError(
+                f"{name} has no labels for these rows: each is empty or -1. `predict` can score them."
+            )
+    mapper.check_column(waiting[0][0].columns["label"])
+    for entry, key in chain(waiting, keyed):
+        entry.example["label"] = mapper(key, entry.where)
+        yield entry
+    left_out.report()
+
+
+class LeftOut:
+    """The rows that cannot be trained or scored on, by what they lack."""
+
+    def __init__(self) -> None:
+        self.places: dict[str, list[str]] = defaultdict(list)
+
+    def label_of(self, entry: Entry) -> LabelKey | None:
+        key = None if entry.is_blank else read_label(entry.label, entry.where)
+        if key is None:
+            self.places["text or media" if entry.is_blank else "label"].append(entry.where)
+        return key
+
+    def report(self) -> None:
+        for lack, places in self.places.items():
+            first = "; ".join(places[:3]) + "; ..." * (len(places) > 3)
+            logger.warning(f"Left out {len(places)} {'rows' if len(places) > 1 else 'row'} with no {lack}: {first}")
 
 
 def column_names(source: str, options: TableOptions) -> list[str]:
@@ -88,7 +117,7 @@ def column_names(source: str, options: TableOptions) -> list[str]:
     return list(dict.fromkeys(name for _, cells in records for name in cells))
 
 
-def splits_by_table(source: TableSet, options: TableOptions) -> bool:
+def _splits_by_table(source: TableSet, options: TableOptions) -> bool:
     """Whether the tables' names give the split. A lone table called `train` may still have a split column."""
     return not options.split_column and len({table.split for table in source.tables}) > 1
 
@@ -96,19 +125,19 @@ def splits_by_table(source: TableSet, options: TableOptions) -> bool:
 def read_entries(
     source: TableSet, table: Table, options: TableOptions, ignored: Collection[str] = ()
 ) -> Iterator[Entry]:
-    entries = _entries(source, table, options, ignored)
+    entries = _with_clear_commas(_entries(source, table, options, ignored))
     return _with_context(list(entries), options.context_turns, table.name) if options.context_turns else entries
 
 
 def _with_context(entries: list[Entry], turns: int, name: str) -> Iterator[Entry]:
     """Rows follow their start times, else their turn numbers, else the file. A row's own context is kept."""
-    examples = [entry.row.example for entry in entries]
+    examples = [entry.example for entry in entries]
     for example in examples:
         if isinstance(recording := example.get("video") or example.get("audio"), str) and "start" in example:
             example.setdefault("group", recording)
-    dialogues = [(entry.split, group) if (group := entry.row.example.get("group")) else None for entry in entries]
+    dialogues = [(entry.split, group) if (group := entry.example.get("group")) else None for entry in entries]
     starts = [example.get("start") for example in examples]
-    numbers = [as_number(entry.row.cells.get(entry.columns.get("turn", ""))) for entry in entries]
+    numbers = [as_number(entry.cells.get(entry.columns.get("turn", ""))) for entry in entries]
     order: Any = next(keys for keys in (starts, numbers, range(len(entries))) if None not in keys)
     texts = [example.get("text") or " ".join(words_of(example)) for example in examples]
     for example, context in zip(examples, preceding_turns(texts, dialogues, order, turns), strict=True):
@@ -120,19 +149,19 @@ def _with_context(entries: list[Entry], turns: int, name: str) -> Iterator[Entry
 
 
 def _entries(source: TableSet, table: Table, options: TableOptions, ignored: Collection[str]) -> Iterator[Entry]:
-    """Yield a table's rows. One that has no id gets its position, which blank lines and titles do not change."""
     records = table.records()
     sample = list(islice(records, COLUMN_SAMPLE_ROWS))
     if not sample:
         raise InputError(f"{table.name} has no rows.")
-    ignored = {*ignored, *(["split"] if splits_by_table(source, options) else [])}
+    ignored = {*ignored, *(["split"] if _splits_by_table(source, options) else [])}
     names = dict.fromkeys(name for _, cells in sample for name in cells)
+    # In the folders that `datasets` lays out, metadata.csv gives each row's file.
+    kind = Path(table.name).name.startswith("metadata.") and media_kind(str(sample[0][1].get("file_name")))
+    if kind and getattr(options, f"{kind}_column") is None:
+        options = replace(options, **{f"{kind}_column": "file_name"})  # type: ignore[arg-type]
     columns = find_columns(names, options, table.name, ignored)
     logger.info(_understood(table.name, columns, names))
-    label_column = columns.get("label", "")
-    class_names = table.class_names().get(label_column, ())
-    if class_names and all(cells[label_column] == -1 for _, cells in sample):
-        raise UnlabelledError(f"{table.name} has no labels: they are all -1.")
+    class_names = table.class_names().get(columns.get("label", ""), ())
     prefix = "row" if len(source.tables) == 1 else plain_name(table.name.removeprefix(source.name + " "))
     for position, (number, cells) in enumerate(chain(sample, records), 1):
         where = f"{table.name}, row {number}"
@@ -142,16 +171,34 @@ def _entries(source: TableSet, table: Table, options: TableOptions, ignored: Col
             if found.keys() - columns.keys():
                 columns = found | columns
                 logger.info(_understood(where, columns, names))
-        example = to_example(cells, columns, table.path.parent if table.path else None, where)
+        example = to_example(cells, columns, table.folder, where)
         example.setdefault("id", f"{prefix}-{position}")
-        is_blank = not (example.get("text") or example.keys() & {"words", *STREAMS, *MEDIA})
-        split = table.split
-        if "split" in columns and not (is_blank and is_empty(cells.get(columns["split"]))):
-            split = _split_named(cells.get(columns["split"]), where)
-        label: Any = cells.get(label_column) if label_column else None
-        if class_names:
+        label: Any = cells.get(columns["label"]) if "label" in columns else None
+        if class_names and not isinstance(label, str):
             label = class_names[label] if label in range(len(class_names)) else None
-        yield Entry(Row(cells, example, where), split, label, label_column, class_names, is_blank, columns)
+        entry = Entry(cells, example, where, f"{prefix}-{position}", table.split, label, class_names, columns)
+        if "split" in columns:
+            is_unused = entry.is_blank or ("label" in columns and is_empty(label))
+            if not (is_unused and is_empty(cells.get(columns["split"]))):
+                entry = replace(entry, split=_split_named(cells.get(columns["split"]), where))
+        elif kind and table.split is None:
+            entry = replace(entry, split=SPLIT_NAMES.get(str(cells.get("file_name")).partition("/")[0]))
+        yield entry
+
+
+def _with_clear_commas(entries: Iterable[Entry]) -> Iterator[Entry]:
+    """`1,250` is 1.25 only in a table where another number, such as `0,5`, shows that commas mark decimals."""
+    doubtful, marks_decimals = None, False
+    for entry in entries:
+        for cell in (entry.cells.get(entry.columns[role]) for role in entry.columns.keys() & {"label", "start", "end"}):
+            if isinstance(cell, str) and "," in cell and as_number(cell) is not None:
+                if THOUSANDS.fullmatch(cell.strip()):
+                    doubtful = doubtful or f"{entry.where}: the comma in {cell!r}"
+                else:
+                    marks_decimals = True
+        yield entry
+    if doubtful and not marks_decimals:
+        raise InputError(f"{doubtful} could mark thousands or decimals. Write it as in 1250 or as in 1.25.")
 
 
 def _split_named(cell: Any, where: str) -> str:

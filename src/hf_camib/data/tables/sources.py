@@ -1,6 +1,7 @@
-"""A file, a folder of files or a data set on the Hub, as a list of tables."""
+"""A file, a folder of tables or of media, or a data set on the Hub, as a list of tables."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -10,9 +11,10 @@ from typing import Any
 from hf_camib.data.arrow import BATCH_ROWS, arrow_rows, class_names
 from hf_camib.data.parsing import SPLIT_NAMES
 from hf_camib.data.tables.columns import plain_name
-from hf_camib.data.tables.grids import Record
+from hf_camib.data.tables.grids import Record, suffix_of
 from hf_camib.data.tables.options import TableOptions
-from hf_camib.data.tables.records import READERS, read_records
+from hf_camib.data.tables.records import READERS, read_class_names, read_records
+from hf_camib.example import media_kind
 from hf_camib.runtime.errors import InputError
 from hf_camib.runtime.logging import logger
 
@@ -25,6 +27,7 @@ class Table:
     records: Callable[[], Iterator[Record]]
     class_names: Callable[[], Mapping[str, Sequence[str]]]
     split: str | None = None
+    folder: Path | None = None  # Where relative paths of media start.
     path: Path | None = None
     version: str = ""  # Stands for the content of a table that is not a file.
 
@@ -41,14 +44,20 @@ def open_source(source: str, options: TableOptions) -> TableSet:
         return TableSet(path.resolve().name, _folder_tables(path, options))
     if path.exists():
         return TableSet(path.stem, [_file_table(path, path.name, None, options)])
-    if HUB_ID.fullmatch(str(source)) and path.suffix.lower() not in READERS:
+    if HUB_ID.fullmatch(str(source)) and suffix_of(path) not in READERS:
         return TableSet(source, _hub_tables(source, options))
     raise InputError(f"There is no file or folder {source}, and it is not a Hub id of the form owner/name.")
 
 
 def _file_table(path: Path, name: str, split: str | None, options: TableOptions) -> Table:
-    stored_names = partial(class_names, path) if path.suffix.lower() == ".parquet" else dict
-    return Table(name, partial(read_records, path, options), stored_names, split, path.absolute())
+    return Table(
+        name,
+        partial(read_records, path, options),
+        partial(read_class_names, path),
+        split,
+        path.absolute().parent,
+        path.absolute(),
+    )
 
 
 def _split_in(name: str) -> str | None:
@@ -57,21 +66,43 @@ def _split_in(name: str) -> str | None:
 
 
 def _folder_tables(folder: Path, options: TableOptions) -> list[Table]:
-    inner = [path for path in folder.iterdir() if path.is_dir() and path.name.lower() in ("data", *SPLIT_NAMES)]
-    tables = [
-        _file_table(path, name, _split_in(name), options)
-        for path in sorted(path for place in (folder, *inner) for path in place.iterdir())
-        if path.suffix.lower() in READERS and path.is_file() and not path.name.startswith((".", "~$"))
-        for name in [path.relative_to(folder).as_posix()]
-    ]
     if (folder / "dataset_dict.json").exists() or (folder / "state.json").exists():
         raise InputError(f"{folder} was written by save_to_disk. Write each split with to_parquet instead.")
+    inner = [path for path in folder.iterdir() if path.is_dir() and path.name.lower() in ("data", *SPLIT_NAMES)]
+    found = [
+        _file_table(path, name, _split_in(name), options)
+        for path in sorted(path for place in (folder, *inner) for path in place.iterdir())
+        if suffix_of(path) in READERS and path.is_file() and not path.name.startswith((".", "~$"))
+        for name in [path.relative_to(folder).as_posix()]
+    ]
+    # A text file is more often a note, a licence or a recording's transcript than the data.
+    tables = [table for table in found if suffix_of(Path(table.name)) != ".txt"]
+    if not tables and not any(table.split and "/" not in table.name for table in found):
+        tables = _media_tables(folder.absolute())
+    tables = tables or found
     tables = _by_split(tables, str(folder), "Give one file, or name the files train, validation and test.")
     for split in {table.split for table in tables}:
         names = [table.name for table in tables if table.split == split]
         if len({re.sub(r"\d+", "", name) for name in names}) > 1:
             raise InputError(f"{folder} has several {split} files that are not numbered parts of one: {names}.")
     return tables
+
+
+def _media_tables(folder: Path) -> list[Table]:
+    """A row for each picture, sound or video, laid out as `datasets` does: [split/][class/]file."""
+    files = sorted(path.relative_to(folder) for path in folder.rglob("*") if media_kind(path) and path.is_file())
+    files = [file for file in files if not any(part.startswith((".", "__MACOSX")) for part in file.parts)]
+    has_splits = all(file.parts[0].lower() in SPLIT_NAMES for file in files if len(file.parts) > 1)
+    rows: dict[str, list[dict[str, Any]]] = defaultdict(list)
+    for file in files:
+        label = {"label": file.parent.name} if len(file.parts) > 1 + has_splits else {}
+        part = file.parts[0] if has_splits and len(file.parts) > 1 else ""
+        rows[part].append({str(media_kind(file)): file.as_posix(), **label})
+    names = {"label": sorted({row["label"] for part in rows.values() for row in part if "label" in row})}
+    return [
+        Table(name or folder.name, partial(enumerate, part, 1), names.copy, _split_in(name), folder, version=repr(part))
+        for name, part in rows.items()
+    ]
 
 
 def _by_split(tables: list[Table], where: str, remedy: str) -> list[Table]:

@@ -2,10 +2,11 @@
 
 import hashlib
 import logging
+import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from hf_camib.data.corpus import Corpus, Pin, Tally
@@ -14,7 +15,7 @@ from hf_camib.data.tables.columns import UnlabelledError
 from hf_camib.data.tables.label_inference import LabelScheme, LabelSurvey, infer_labels
 from hf_camib.data.tables.labels import LabelKey
 from hf_camib.data.tables.options import TableOptions
-from hf_camib.data.tables.rows import Entry, read_entries
+from hf_camib.data.tables.rows import Entry, LeftOut, read_entries
 from hf_camib.data.tables.sources import Table, TableSet, open_source
 from hf_camib.example import SPLITS, Example, Labels
 from hf_camib.runtime.atomic import staging_for
@@ -29,7 +30,9 @@ class _Outline:
     """As much of a row as splitting needs."""
 
     id: str
+    default_id: str
     label: LabelKey
+    cell: Any
     split: str
     links: Links
     pin: str | None
@@ -42,7 +45,7 @@ def load_table_corpus(
     *,
     task: str | None = None,
     known_labels: Labels | None = None,
-    pin: Pin | None = None,
+    pin: Pin = None,
 ) -> Corpus:
     """Load a file, a folder of files by split, or a data set on the Hub, and draw the splits that it lacks.
 
@@ -53,81 +56,80 @@ def load_table_corpus(
     opened = open_source(source, options)
     with _no_repeated_messages():
         tables, outlines, survey = _survey(opened, options, pin)
+        _settle_ids(outlines, options)
         scheme = infer_labels(survey, options, task, known_labels)
         drawn = _complete_split(outlines, scheme, opened.name, options.split_seed)
 
         def read(tally: Tally) -> Iterator[tuple[str, Any]]:
-            remaining = iter(outlines)
+            kept = {outline.where: outline for outline in outlines}
             for entry in (entry for table in tables for entry in read_entries(opened, table, options)):
-                if entry.is_blank:
-                    tally.dropped("no text or media")
-                    continue
-                outline = next(remaining)
-                example = _with_media_files(entry.row.example) | {"metadata": _metadata(entry)}
-                yield outline.split, {**example, "id": outline.id, "label": scheme.values[outline.label]}
+                if outline := kept.get(entry.where):
+                    example = _with_media_files(entry.example) | {"metadata": _metadata(entry)}
+                    yield outline.split, {**example, "id": outline.id, "label": scheme.values[outline.label]}
 
-        parts = "".join(outline.split[:2] for outline in outlines)
-        return build_corpus(
-            opened.name,
-            read,
-            labels=scheme.labels,
-            files=[table.path for table in tables if table.path],
-            options={
-                **asdict(options),
-                "tables": [(table.name, table.version) for table in opened.tables],
-                "parts": parts,
-            },
-            task=scheme.task,
-            made_split=bool(drawn),
-            drawn=drawn,
-        )
+        versions = [(table.name, table.folder, table.version) for table in opened.tables]
+        key = {**asdict(options), "tables": versions, "splits": [outline.split for outline in outlines]}
+        files = [table.path for table in tables if table.path]
+        fields = {"task": scheme.task, "made_split": bool(drawn), "drawn": drawn}
+        return build_corpus(opened.name, read, labels=scheme.labels, files=files, options=key, **fields)
 
 
 def _metadata(entry: Entry) -> dict[str, str]:
     read = {column for role, column in entry.columns.items() if role not in ("group", "domain", "turn")}
-    cells = {name: cell for name, cell in entry.row.cells.items() if name not in read}
+    cells = {name: cell for name, cell in entry.cells.items() if name not in read}
     return {name: str(cell).strip() for name, cell in cells.items() if isinstance(cell, str | int | float)}
 
 
-def _survey(
-    source: TableSet, options: TableOptions, pin: Pin | None
-) -> tuple[list[Table], list[_Outline], LabelSurvey]:
-    tables, outlines, survey = [], [], LabelSurvey()
-    blanks: list[str] = []
-    places: dict[tuple[str, str], str] = {}
+def _survey(source: TableSet, options: TableOptions, pin: Pin) -> tuple[list[Table], list[_Outline], LabelSurvey]:
+    tables, outlines, survey, left_out, has_context = [], [], LabelSurvey(), LeftOut(), False
     for table in source.tables:
         try:
             for entry in read_entries(source, table, options):
-                if entry.is_blank:
-                    blanks.append(entry.row.where)
-                    continue
-                example, where, split = entry.row.example, entry.row.where, entry.split or "train"
-                if (earlier := places.setdefault((split, example["id"]), where)) != where:
-                    raise InputError(
-                        f"{where} has the same id, {example['id']!r}, as {earlier}. Remove the repeat, name a column "
-                        "of unique ids with --id_column, or pass --id_column '' to number the rows."
-                    )
-                survey.column, survey.declared = entry.label_column, entry.class_names or survey.declared
-                label = survey.add(entry.label, where)
-                outlines.append(
-                    _Outline(example["id"], label, split, links_of(example), pin(example) if pin else None, where)
-                )
+                if (label := left_out.label_of(entry)) is not None:
+                    survey.column, survey.declared = entry.columns["label"], entry.class_names or survey.declared
+                    example, split = entry.example, entry.split or "train"
+                    keys = links_of(example), pin(example) if pin else None, entry.where
+                    outlines.append(_Outline(example["id"], entry.default_id, label, entry.label, split, *keys))
+                    has_context = has_context or "context" in example
             tables.append(table)
         except UnlabelledError:
             if table.split != "test" or len(source.tables) == 1:
                 raise
             logger.warning(f"{table.name} has no labels, so it is left out. `hf-camib predict` can score it.")
-    if blanks:
-        logger.warning(f"Left out for having no text or media: {'; '.join(blanks[:5])}{'; ...' * (len(blanks) > 5)}")
-    if len({outline.id for outline in outlines}) < len(outlines):
-        logger.info("The splits share ids, so each id now starts with its split's name.")
-        outlines = [replace(outline, id=f"{outline.split}-{outline.id}") for outline in outlines]
-    if not any(outline.split == "train" for outline in outlines):
-        raise InputError(f"{source.name} has no training rows with a text or media. Check its split and text columns.")
+    trained = {outline.label for outline in outlines if outline.split == "train"}
+    # Beside classes that are words or count from 0, -1 is how GLUE and `datasets` mark a row with no label.
+    are_classes = all(isinstance(label, str) or (label >= 0 and label.is_integer()) for label in trained)
+    if are_classes and (unlabelled := [outline.where for outline in outlines if outline.label == -1]):
+        left_out.places["label but -1"] = unlabelled
+        outlines = [outline for outline in outlines if outline.label != -1]
+    left_out.report()
+    if not trained:
+        raise InputError(f"{source.name} has no training rows with a label and a text or media. Check its columns.")
+    if options.context_turns and not has_context:
+        raise InputError(f"--context_turns needs rows with text in dialogues, and {source.name} has none.")
+    for outline in outlines:
+        survey.add(outline.label, outline.cell, outline.where)
     return tables, outlines, survey
 
 
-def _complete_split(outlines: Sequence[_Outline], scheme: LabelScheme, name: str, seed: int) -> dict[str, set[str]]:
+def _settle_ids(outlines: Sequence[_Outline], options: TableOptions) -> None:
+    places: dict[tuple[str, str], str] = {}
+    for outline in outlines:
+        if (earlier := places.setdefault((outline.split, outline.id), outline.where)) != outline.where:
+            repeat = f"{outline.where} has the same id, {outline.id!r}, as {earlier}"
+            if options.id_column:
+                raise InputError(f"{repeat}. Remove the repeat, or pass --id_column '' to number the rows.")
+            logger.info(f"{repeat}, so that column holds no ids, and the rows are numbered.")
+            for each in outlines:
+                each.id = each.default_id
+            return
+    if len({outline.id for outline in outlines}) < len(outlines):
+        logger.info("The splits share ids, so each id now starts with its split's name.")
+        for outline in outlines:
+            outline.id = f"{outline.split}-{outline.id}"
+
+
+def _complete_split(outlines: Sequence[_Outline], scheme: LabelScheme, name: str, seed: int) -> tuple[str, ...]:
     """Cut any missing part from the training rows, and name the parts that were drawn."""
     present = {outline.split for outline in outlines}
     missing = [split for split in SPLITS if split not in present]
@@ -138,13 +140,11 @@ def _complete_split(outlines: Sequence[_Outline], scheme: LabelScheme, name: str
         held = {scheme.values[outline.label] for outline in outlines if outline.split == split}
         if absent := [name for index, name in enumerate(scheme.labels.names) if index not in held]:
             logger.warning(f"The {split} split has no rows of {', '.join(map(repr, absent))}.")
-    contents = [(outline.split, outline.links._replace(group="")) for outline in outlines]
-    trained = {
-        links for split, links in contents if split == "train" and (links.text or links.picture or links.recording)
-    }
+    contents = [(one.split, one.links._replace(group="", has_signal=False)) for one in outlines]
+    trained = {links for split, links in contents if split == "train"} - {Links()}
     if repeats := sum(links in trained for split, links in contents if split != "train"):
         logger.warning(f"{repeats} validation and test rows repeat a training row, so the scores may be too high.")
-    return {part: {one.where for one in outlines if one.split == part} for part in ("train", *missing) if missing}
+    return ("train", *missing) if missing else ()
 
 
 def _draw(pool: Sequence[_Outline], missing: Sequence[str], scheme: LabelScheme, seed: int) -> None:
@@ -187,9 +187,13 @@ def _with_media_files(example: Example) -> Any:
 
 @contextmanager
 def _no_repeated_messages() -> Iterator[None]:
+    """The second pass would say again what the first has. Other threads' messages are left alone."""
     said: set[str] = set()
+    thread = threading.get_ident()
 
     def is_new(record: logging.LogRecord) -> bool:
+        if threading.get_ident() != thread:
+            return True
         new = record.getMessage() not in said
         said.add(record.getMessage())
         return new

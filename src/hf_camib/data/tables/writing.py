@@ -5,6 +5,7 @@ import csv
 import io
 import json
 import math
+import re
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
@@ -17,10 +18,11 @@ import pyarrow.parquet as pq
 
 from hf_camib.data.parsing import NUMBER
 from hf_camib.runtime.atomic import staging_for
-from hf_camib.runtime.errors import InputError
+from hf_camib.runtime.errors import InputError, writing_to
 
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".json", ".parquet")
 FORMULA_STARTS = ("=", "+", "-", "@")
+PLAIN_ID = re.compile(r"[\w.\[\]-]+")  # Such as -3g5yACwYnA_10: it can call nothing, and joins need it unchanged.
 PARQUET_BATCH_ROWS = 4096
 
 
@@ -32,7 +34,7 @@ def write_records(path: Path | None, records: Iterable[Mapping[str, Any]]) -> No
     if path is None:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
-        with tempfile.TemporaryFile("w+", encoding="ascii") as spool:
+        with writing_to("the output"), tempfile.TemporaryFile("w+", encoding="ascii") as spool:
             _write_delimited(sys.stdout, _fill(spool, records), spool, ",")
         return None
     suffix = path.suffix.lower()
@@ -104,7 +106,7 @@ def _inert(cell: Any) -> str:
         return json.dumps(cell, ensure_ascii=False)
     text = "" if cell is None else str(cell)
     runs = text.startswith(("\t", "\r")) or text.lstrip().startswith(FORMULA_STARTS)
-    return f"'{text}" if runs and not NUMBER.fullmatch(text.strip(" ")) else text
+    return f"'{text}" if runs and not NUMBER.fullmatch(text.strip(" ")) and not PLAIN_ID.fullmatch(text) else text
 
 
 def _write_parquet(path: Path, columns: list[str], spool: IO[str]) -> None:
