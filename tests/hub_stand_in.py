@@ -46,7 +46,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         path, body = urlsplit(self.path).path, self.rfile.read(int(self.headers.get("Content-Length", 0)))
         if path == "/api/validate-yaml":
-            return self.reply({})
+            refused = b"unheard-of" in body
+            return self.reply({"errors": [{"message": "unknown licence"}]}, 400) if refused else self.reply({})
         if not self.is_signed_in:
             return self.reply({"error": "Invalid token"}, 401)
         if path == "/api/repos/create":

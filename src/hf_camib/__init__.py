@@ -7,10 +7,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification, AutoProcessor
-from transformers.pipelines import PIPELINE_REGISTRY
 
 from hf_camib.example import Labels
-from hf_camib.inference.pipelines import PIPELINES
+from hf_camib.inference.pipelines import register_pipelines
 from hf_camib.model.configuration import CamibConfig
 from hf_camib.model.modeling import CamibForSequenceClassification, CamibModel
 from hf_camib.processing.processor import CamibProcessor
@@ -38,8 +37,7 @@ AutoConfig.register(CamibConfig.model_type, CamibConfig)
 AutoModel.register(CamibConfig, CamibModel)
 AutoModelForSequenceClassification.register(CamibConfig, CamibForSequenceClassification)
 AutoProcessor.register(CamibConfig, CamibProcessor)
-for _task, _pipeline in PIPELINES.items():
-    PIPELINE_REGISTRY.register_pipeline(_task, _pipeline, AutoModelForSequenceClassification, type="multimodal")
+register_pipelines()
 
 # Serving needs neither, and they are slow to import.
 _ON_FIRST_USE = {"CamibTrainer": "hf_camib.training.trainer", "load_benchmark": "hf_camib.data.benchmarks"}

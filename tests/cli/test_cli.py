@@ -1,5 +1,6 @@
 import json
 import shutil
+from argparse import Namespace
 
 import pytest
 from transformers import pipeline
@@ -24,7 +25,10 @@ def test_predict_keeps_the_users_columns_and_agrees_with_the_pipeline(trained, t
     assert [row["Text"].strip() for row in found] == ["good film", "'=1+1", "NA", texts[3].strip()]
     assert [row["prediction"] for row in found] == [answer["label"] for answer in expected]
     assert [float(row["camib_score"]) for row in found] == pytest.approx([answer["score"] for answer in expected])
-    assert [row["notes"] for row in found] == ["", "", "", "truncated"]
+    assert [row["notes"] for row in found] == ["", "unreadable", "unreadable", "truncated"]
+    for row in found:
+        assert row[f"probability_{row['prediction']}"] == row["camib_score"]
+        assert sum(float(value) for name, value in row.items() if name.startswith("probability_")) == pytest.approx(1)
 
 
 def test_evaluate_repeats_the_runs_test_scores(trained, reviews, tmp_path, capsys):
@@ -34,10 +38,33 @@ def test_evaluate_repeats_the_runs_test_scores(trained, reviews, tmp_path, capsy
     assert found["debiased"] == pytest.approx(results["test_debiased"], abs=1e-5)
 
 
-def test_another_table_of_the_same_name_is_read_whole(trained, reviews, tmp_path, said):
-    (tmp_path / reviews.name).write_text("\n".join(reviews.read_text().splitlines()[:101]))
-    command("evaluate", trained, tmp_path / reviews.name)
-    assert "Scored 100 rows" in said.text and "every row is read" in said.text
+def test_a_renamed_and_grown_table_is_scored_without_its_training_rows(trained, reviews, tmp_path, said):
+    (tmp_path / "more.csv").write_text(f"{reviews.read_text()}new,{'x ' * 9}good,1\n")
+    rows = tiny.results_of(trained)["data"]["rows"]
+    command("evaluate", trained, tmp_path / "more.csv")
+    assert f"Scored {rows['test'] + 1} rows" in said.text and f"{rows['train']} that the model was trained" in said.text
+
+
+def test_a_calibrated_copy_keeps_the_manifest_and_the_cards_edits(trained, reviews, tmp_path, said):
+    source = shutil.copytree(trained, tmp_path / "source")
+    (source / "README.md").write_bytes(card := (source / "README.md").read_bytes() + b"Caf\xe9\r\n")
+    rows = [{"text": f"{'x ' * (9 + at)}good", "label": at % 2} for at in range(6)]
+    command(
+        "calibrate", source, new := tiny.write_rows(tmp_path / "new.jsonl", rows), "--output_dir", tmp_path / "copy"
+    )
+    assert (tmp_path / "copy/README.md").read_bytes() == card
+    command("evaluate", tmp_path / "copy", reviews)
+    assert f"Scored {tiny.results_of(trained)['data']['rows']['test']} rows" in said.text
+    with pytest.raises(SystemExit, match="6 that TFCD was calibrated on"):
+        command("evaluate", tmp_path / "copy", new)
+    command("calibrate", source, new)
+    assert (source / "README.md").read_bytes() == card
+
+
+def test_int8_runs_on_the_cpu_where_there_is_a_gpu(trained, reviews, tmp_path, monkeypatch):
+    monkeypatch.setattr("hf_camib.inference.checkpoint_commands.PartialState", lambda cpu: Namespace(device="cuda"))
+    command("predict", trained, reviews, "--precision", "int8", "--output", tmp_path / "scored.csv")
+    assert len(tiny.read_csv(tmp_path / "scored.csv")) == 160
 
 
 def test_evaluate_takes_the_runs_fold_and_leaves_out_the_context_that_training_did(quick, tmp_path, capsys):
@@ -52,7 +79,7 @@ def test_evaluate_takes_the_runs_fold_and_leaves_out_the_context_that_training_d
     assert detect({"text": "good", "context": "bad day"}) == detect({"text": "good"}) | {"ignored": ["context"]}
 
 
-def test_a_converted_fold_is_remembered_and_another_fold_gets_a_warning(quick, tmp_path, capsys, said):
+def test_a_converted_fold_is_remembered_and_another_fold_is_refused(quick, tmp_path):
     layouts.write_mustard(layouts.utterances(widths=(3, 2)), tmp_path)
     write_corpus(load_benchmark_corpus("mustard", tmp_path, fold=2), converted := tmp_path / "elsewhere/converted")
     command("train", "--dataset", converted, "--output_dir", run := tmp_path / "elsewhere/run", *quick)
@@ -60,9 +87,8 @@ def test_a_converted_fold_is_remembered_and_another_fold_gets_a_warning(quick, t
     for folder in (tmp_path, converted):
         command("predict", run, "mustard", "--data_dir", folder, "--split", "test", "--output", run / "out.csv")
         assert [row["id"] for row in tiny.read_csv(run / "out.csv")] == tested
-    assert "may have seen" not in said.text
-    command("evaluate", run, "mustard", "--data_dir", tmp_path, "--fold", "0")
-    assert "may have seen" in said.text
+    with pytest.raises(SystemExit, match="No test rows are left"):
+        command("evaluate", run, "mustard", "--data_dir", tmp_path, "--fold", "0")
 
 
 def test_a_drawn_split_is_read_with_the_users_own_columns_and_flags(reviews, quick, tmp_path, capsys):
@@ -155,6 +181,9 @@ def test_split_writes_a_data_set_that_trains(reviews, quick, tmp_path, capsys):
         ("train --task humor", "labelled for sarcasm"),
         ("predict ./absent {reviews}", "Cannot load the checkpoint"),
         ("predict {trained} {reviews} --output {reviews}", "would replace the input"),
+        ("predict {trained} {reviews} --subtitles talk.srt", "--subtitles is for a recording"),
+        ("predict {trained} absent.mp4", "absent.mp4"),
+        ("predict {backbone} {reviews}", "not a trained sequence classifier"),
         ("evaluate {trained} absent.csv", "absent.csv"),
     ],
 )

@@ -9,8 +9,9 @@ import sys
 
 import pytest
 from huggingface_hub import ModelCard
-from transformers import pipeline
+from transformers import AutoModelForSequenceClassification, pipeline
 
+from hf_camib import InputError, TFCDConfig
 from hf_camib.hub.cards import model_card
 from tests import hub_stand_in, tiny
 from tests.hub_stand_in import TOKEN
@@ -27,7 +28,7 @@ from transformers import TrainingArguments, pipeline
 from hf_camib import CamibTrainer
 from hf_camib_command import main
 
-trained, edited, token, *train = sys.argv[1:]
+trained, edited, classifier, token, *train = sys.argv[1:]
 errors = {}
 
 def attempt(name, *arguments):
@@ -44,6 +45,11 @@ attempt("full", *train, "--output_dir", "kept", *publishing, "org/full")
 main(["push", trained, "org/command", "--token", token])
 main(["push", edited, "org/private", "--token", token, "--private", "--revision", "v2"])
 attempt("public", "push", trained, "org/command", "--token", token, "--private")
+open(f"{edited}/README.md", "w").write("---\\ntags: [open\\n---\\n")
+attempt("bad metadata", "push", edited, "org/never", "--token", token)
+open(f"{edited}/README.md", "w").write("---\\nlicense: unheard-of\\n---\\n")
+attempt("refused metadata", "push", edited, "org/refused", "--token", token)
+main(["push", classifier, "org/classifier", "--token", token])
 attempt("wrong token", "push", trained, "org/never", "--token", "wrong")
 
 detect = pipeline("multimodal-sarcasm", model=trained)
@@ -83,11 +89,14 @@ def hub(trained, reviews, quick, tmp_path_factory):
     edited = shutil.copytree(trained, folder / "edited")
     (edited / "README.md").write_text("My own card.")
     (edited / "optimizer.pt").write_text("not for upload")
+    classifier = AutoModelForSequenceClassification.from_config(tiny.text_config("bert"))
+    calibrated = pipeline("multimodal-sarcasm", model=classifier, tokenizer=tiny.tokenizer())
+    calibrated.calibrate(tiny.examples(8, streams=()), TFCDConfig(method="fixed", alpha=0.6, beta=0.4))
+    calibrated.save_pretrained(folder / "classifier")
     with hub_stand_in.serve() as server:
         environment = hub_stand_in.client_environment(server, folder / "home", os.environ)
-        tiny.run_python(
-            "-c", PUBLISH, trained, edited, TOKEN, "train", "--dataset", reviews, *quick, env=environment, cwd=folder
-        )
+        arguments = [trained, edited, folder / "classifier", TOKEN, "train", "--dataset", reviews, *quick]
+        tiny.run_python("-c", PUBLISH, *arguments, env=environment, cwd=folder)
         server.folder, server.errors = folder, json.loads((folder / "errors.json").read_text())
         yield server
 
@@ -107,9 +116,10 @@ def local_answers(folder):
 
 
 def test_every_way_of_publishing_gives_a_model_that_works_when_pulled(hub, trained, tmp_path):
-    repos = {name: {} for name in ("org/command", "org/pipeline", "org/stock", "org/trainer")}
+    repos = {name: {} for name in ("org/command", "org/pipeline", "org/stock", "org/trainer", "org/classifier")}
     repos |= {"org/run": {"revision": "v1", "token": TOKEN}, "org/private": {"revision": "v2", "token": TOKEN}}
     sources = {"org/run": hub.folder / "run", "org/trainer": hub.folder / "trainer/checkpoint-2"}
+    sources["org/classifier"] = hub.folder / "classifier"
     assert pull(hub, tmp_path, repos, imports=True) == {
         name: local_answers(sources.get(name, trained)) for name in repos
     }
@@ -145,7 +155,17 @@ def test_failures_come_early_or_leave_the_local_result_whole(hub):
     assert len(local_answers(hub.folder / "kept")) == 2
     assert "exists and is public" in hub.errors["public"]
     assert "upload to org/never failed" in hub.errors["wrong token"]
+    assert "metadata at the top of README.md is invalid" in hub.errors["bad metadata"]
+    assert "unknown licence" in hub.errors["refused metadata"]
     assert "org/never" not in hub.repos
+
+
+def test_another_classifier_is_published_with_no_path_and_no_manifest(hub):
+    files = hub.repos["org/classifier"].branches["main"]
+    assert (hub.folder / "classifier/manifest.json").exists()
+    assert set(files) == CHECKPOINT_FILES - {"load_hf_camib.py", "processor_config.json"}
+    assert not [name for name, content in files.items() if str(hub.folder).encode() in content]
+    assert ModelCard(files["README.md"].decode()).data.pipeline_tag == "multimodal-classification"
 
 
 def test_the_card_shows_the_runs_own_scores_and_no_others(hub, trained):
@@ -164,7 +184,7 @@ def test_the_card_shows_the_runs_own_scores_and_no_others(hub, trained):
 
 def test_a_users_labels_stay_text_in_the_card():
     model, processor = tiny.model_and_processor(tiny.examples(2), id2label={0: "<b>no</b>", 1: "[yes](x)\n# big"})
-    card = model_card(model.config, processor, "org/model")
+    card = model_card(model, processor, "org/model")
     assert r"\<b\>no\</b\>, \[yes\](x) \# big" in card
     assert "refuses raw pictures" in card
 
@@ -172,3 +192,43 @@ def test_a_users_labels_stay_text_in_the_card():
 def test_without_the_package_the_shim_gives_the_real_install_command(trained):
     done = subprocess.run([sys.executable, "-S", "-E", trained / "load_hf_camib.py"], capture_output=True, text=True)
     assert "in a clone of the hf-camib repository" in done.stderr
+
+
+@pytest.mark.parametrize(
+    "path", [r"C:\Users\ann\words.txt", r"ann\words.txt", "/home/ann/words.txt", "~/ann/words.txt"]
+)
+def test_a_saved_record_names_no_folder_and_gives_the_hub_a_valid_id(trained, tmp_path, path):
+    detect = pipeline("multimodal-sarcasm", model=str(trained))
+    detect.model.config.record["data"]["name"] = "my reviews (1) é"
+    detect.model.config.record["settings"] |= {"tfcd_lexicon": path, "words": [path], "text_backbone": "org/bert"}
+    detect.save_pretrained(tmp_path)
+    for name in ("README.md", "config.json"):
+        text = (tmp_path / name).read_text()
+        assert "words.txt" in text and "org/bert" in text and not re.search(r"\bann\b", text)
+    result = ModelCard.load(tmp_path / "README.md").data.eval_results[0]
+    assert (result.dataset_type, result.dataset_name) == ("my-reviews-1", "my reviews (1) é")
+
+
+def test_saving_replaces_only_a_card_that_nobody_has_touched(trained, tmp_path):
+    detect, path = pipeline("multimodal-sarcasm", model=str(trained)), tmp_path / "README.md"
+    generated = (trained / "README.md").read_bytes()
+    for card in (b"# My project", b"", generated.replace(b"## Use", b"## Usage"), generated + b"More."):
+        path.write_bytes(card)
+        detect.save_pretrained(tmp_path)
+        assert path.read_bytes() == card
+    path.write_bytes(generated.replace(b"\n", b"\r\n"))
+    detect.save_pretrained(tmp_path)
+    assert f'model="{tmp_path.name}"' in path.read_text()
+
+
+def test_a_full_disk_is_one_message_and_leaves_the_folder_as_it_was(trained, tmp_path):
+    resource = pytest.importorskip("resource")
+    detect, folder = pipeline("multimodal-sarcasm", model=str(trained)), shutil.copytree(trained, tmp_path / "model")
+    before, limits = {path: path.read_bytes() for path in folder.iterdir()}, resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(before[folder / "model.safetensors"]) - 1, limits[1]))
+    try:
+        with pytest.raises(InputError, match="No space left to write"):
+            detect.save_pretrained(folder)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before

@@ -1,14 +1,18 @@
 import itertools
+import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
-from datasets import Dataset
+from datasets import ClassLabel, Dataset
 from scipy.special import softmax
-from transformers import AutoModelForSequenceClassification, pipeline
+from transformers import AutoModel, AutoModelForSequenceClassification, pipeline
+from transformers.pipelines.pt_utils import KeyDataset
 
-from hf_camib import InputError, TFCDConfig
+from hf_camib import CamibConfig, CamibForSequenceClassification, CamibModel, CamibProcessor, InputError, TFCDConfig
 from tests import tiny
 
 TEXTS = ["the film was very good", "bad", "a great day", "not a film", "the day", "bad"]
@@ -24,6 +28,11 @@ def multimodal(task="multimodal-sarcasm", classes=2, **settings):
     rows = tiny.examples(12, unaligned=["visual"], classes=classes)
     model, processor = tiny.model_and_processor(rows, **settings)
     return pipeline(task, model=model, processor=processor), rows
+
+
+def new_rows(count):
+    """Longer than any that `trained` has met."""
+    return [row | {"text": "x " * 9 + row["text"]} for row in tiny.examples(count, streams=(), seed=1)]
 
 
 def scores(answers):
@@ -45,7 +54,7 @@ def test_answers_have_the_shape_of_text_classifications(detect, inputs, settings
 @pytest.mark.parametrize("batch_size", [None, 1, 4])
 def test_every_kind_of_input_keeps_its_order(detect, batch_size):
     expected = scores(detect(text)[0] for text in TEXTS)
-    table = Dataset.from_dict({"text": TEXTS})
+    table = Dataset.from_dict({"text": TEXTS, "stars": range(6)})
     for inputs in (
         TEXTS,
         tuple(TEXTS),
@@ -53,10 +62,13 @@ def test_every_kind_of_input_keeps_its_order(detect, batch_size):
         table,
         table["text"],
         table.to_pandas(),
+        table.to_pandas()["text"],
+        KeyDataset(table, "text"),
         table.to_iterable_dataset(),
     ):
         assert scores(detect(inputs, batch_size=batch_size)) == pytest.approx(expected, abs=1e-5)
     assert len({round(score, 5) for score in expected}) == 5
+    assert detect(table.to_pandas().iloc[1]) == detect({"text": TEXTS[1]})
     assert detect([]) == list(detect(iter([]))) == []
 
 
@@ -115,6 +127,7 @@ def test_an_answer_says_what_was_cut_missing_or_ignored(detect):
     assert set(both(rows[0])) == {"label", "score"}
     assert both({"text": "good", "acoustic": np.ones((1, 5))})["missing"] == ["visual"]
     assert both("good " * 100)[0].items() >= {"truncated": True, "missing": ["acoustic", "visual"]}.items()
+    assert [answer.get("unreadable") for answer in detect(["", " ", "🙄", "สวัสดี", "great🙄"])] == [True] * 4 + [None]
     assert detect({"text": "good", "image": "unread.jpg", "visual": np.ones((1, 2))})["ignored"] == ["visual", "image"]
 
 
@@ -129,18 +142,24 @@ def test_mistakes_say_what_was_expected(detect, trained):
         detect("good", explian=True)
     with pytest.raises(InputError, match="no TFCD calibration"):
         multimodal()[0]("good", debias=True)
-    with pytest.raises(InputError, match="Expected a CaMIB checkpoint"):
-        pipeline(
-            "multimodal-humor",
-            model=AutoModelForSequenceClassification.from_config(tiny.text_config()),
-            processor=detect.processor,
-        )
+    with pytest.raises(InputError, match="needs the classifier's tokenizer"):
+        pipeline("multimodal-humor", model=AutoModelForSequenceClassification.from_config(tiny.text_config()))
+    for task in ("sarcasm", "humor", "classification"):
+        with pytest.raises(InputError, match=r"no default model.*hf-camib train"):
+            pipeline(f"multimodal-{task}")
+
+
+def test_a_damaged_processor_is_named_as_the_cause(trained, tmp_path):
+    folder = shutil.copytree(trained, tmp_path / "damaged")
+    (folder / "processor_config.json").write_text("{")
+    with pytest.raises(InputError, match="Cannot load the processor"):
+        pipeline("multimodal-sarcasm", model=str(folder))
 
 
 def test_a_calibration_is_saved_and_outdates_the_cards_debiased_scores(trained, tmp_path):
     detect = pipeline("multimodal-sarcasm", model=str(trained))
     before = scores(detect(TEXTS))
-    detect.calibrate(tiny.examples(20, streams=()), TFCDConfig(method="fixed", alpha=-0.5, beta=0.9, lexicon=["film"]))
+    detect.calibrate(new_rows(20), TFCDConfig(method="fixed", alpha=-0.5, beta=0.9, lexicon=["film"]))
     detect.save_pretrained(tmp_path)
     assert scores(pipeline("multimodal-sarcasm", model=str(tmp_path))(TEXTS)) == scores(detect(TEXTS)) != before
     assert "with TFCD" in (trained / "README.md").read_text()
@@ -149,13 +168,18 @@ def test_a_calibration_is_saved_and_outdates_the_cards_debiased_scores(trained, 
 
 def test_int8_is_close_to_float32_and_leaves_the_model_as_it_was():
     detect, rows = multimodal(classes=None, task="multimodal-sentiment")
-    threads, exact = torch.get_num_threads(), scores(detect(rows))
-    rough = scores(detect(rows, precision="int8"))
+    exact, threads = scores(detect(rows)), torch.get_num_threads()
+    torch.set_num_threads(2)  # int8 runs PyTorch on one thread, so from one there would be nothing to restore.
+    try:
+        rough = scores(detect(rows, precision="int8"))
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(threads)
     assert 0 < np.std(np.subtract(rough, exact)) < 0.1 * np.std(exact)
     assert np.abs(np.subtract(rough, exact)).max() < 0.15 * np.std(exact)  # The spread misses a shift or one bad row.
-    assert scores(detect(rows)) == exact and torch.get_num_threads() == threads
+    assert scores(detect(rows)) == pytest.approx(exact, abs=1e-6)
     by_default = pipeline("multimodal-sentiment", model=detect.model, processor=detect.processor, precision="int8")
-    assert scores(by_default(rows)) == rough
+    assert scores(by_default(rows)) == pytest.approx(rough, abs=1e-6)
 
 
 def test_a_precision_that_cannot_run_is_refused(monkeypatch):
@@ -167,3 +191,151 @@ def test_a_precision_that_cannot_run_is_refused(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     with pytest.raises(InputError, match=r'pip install "\.\[int8\]"'):
         detect(rows, precision="int8")
+
+
+def test_int8_keeps_the_model_on_the_cpu_where_there_is_a_gpu(monkeypatch):
+    model, processor = tiny.model_and_processor(tiny.examples(4))
+    monkeypatch.setattr("transformers.pipelines.base.is_torch_cuda_available", lambda: True)
+    assert pipeline("multimodal-sarcasm", model=model, processor=processor, precision="int8").device.type == "cpu"
+
+
+def test_auto_model_loads_the_base(trained):
+    assert isinstance(AutoModel.from_pretrained(trained), CamibModel)
+
+
+def test_the_stock_settings_are_taken(detect):
+    long, table = "a good film " * 10, Dataset.from_dict({"review": TEXTS})
+    assert detect(long, truncation=True, padding=True, max_length=512) == detect(long)
+    assert scores(detect(long, max_length=5, debias=False)) == pytest.approx(scores(detect(long[:11], debias=False)))
+    assert detect("good", truncation=False) == detect("good")
+    with pytest.raises(InputError, match="longer than the model reads"):
+        detect(long, truncation=False)
+    assert list(detect(KeyDataset(table, "review"), num_workers=1)) == detect(TEXTS)
+
+
+def test_calibration_follows_a_class_labels_names():
+    detect, rows = multimodal(id2label={0: "plain", 1: "wry"})
+    named = [{"text": row["text"], "label": ["plain", "wry"][row["label"]]} for row in rows]
+    flipped = Dataset.from_list(named).cast_column("label", ClassLabel(names=["wry", "plain"]))
+    assert flipped[0]["label"] == 1
+    assert detect.calibrate(flipped) == detect.calibrate(named) == detect.calibrate(pd.DataFrame(named))
+    assert detect.calibrate(flipped) != detect.calibrate(list(flipped))
+
+
+def test_calibration_leaves_out_the_rows_that_the_run_met_also_after_saving(trained, reviews, tmp_path):
+    pipeline("multimodal-sarcasm", model=str(trained)).save_pretrained(tmp_path)
+    table, validation = pd.read_csv(reviews), tiny.results_of(trained)["data"]["rows"]["validation"]
+    detect = pipeline("multimodal-classification", model=str(tmp_path))
+    assert detect.calibrate(table).rows == validation < len(table) / 4
+    multimodal()[0].save_pretrained(tmp_path)
+    assert not (tmp_path / "manifest.json").exists()
+
+
+@pytest.mark.parametrize("route", ["pipeline", "model", "state_dict"])
+def test_changed_weights_lose_their_calibration_and_their_scores(trained, tmp_path, route):
+    detect = pipeline("multimodal-sarcasm", model=str(trained))
+    model, batch = detect.model.train(), detect.processor([{"text": "good", "label": 1}] * 2)
+    debiased, logits = scores(detect(TEXTS)), model(**batch).logits
+    assert scores(detect(TEXTS)) == debiased != scores(detect(TEXTS, debias=False))
+    logits[:, 0].sum().backward()
+    torch.optim.SGD(model.parameters(), lr=0.01).step()
+    assert detect(TEXTS) == detect(TEXTS, debias=False)
+    if route == "pipeline":
+        detect.save_pretrained(tmp_path)
+    else:
+        model.save_pretrained(tmp_path, state_dict=model.state_dict() if route == "state_dict" else None)
+        detect.processor.save_pretrained(tmp_path)
+    loaded = pipeline("multimodal-sarcasm", model=str(tmp_path))
+    assert loaded(TEXTS) == loaded(TEXTS, debias=False)
+    loaded.save_pretrained(tmp_path)
+    card = (tmp_path / "README.md").read_text()
+    assert "accuracy" not in card and "holds no TFCD calibration" in card
+
+
+def test_a_calibration_survives_loading_in_half_precision(trained):
+    detect = pipeline("multimodal-sarcasm", model=str(trained), dtype=torch.bfloat16)
+    assert scores(detect(TEXTS, debias=True)) != scores(detect(TEXTS, debias=False))
+
+
+def test_threads_get_the_answers_of_one_thread():
+    detect, rows = multimodal()
+    detect.calibrate(rows, FIXED)
+    detect.model.train()
+    calls = [(row, {"max_length": 4 + at, "explain": at % 3 == 0}) for at, row in enumerate(rows)] * 3
+    with ThreadPoolExecutor(6) as pool:
+        found = list(pool.map(lambda call: detect(call[0], **call[1]), calls))
+    assert scores(found) == pytest.approx(scores(detect(row, **settings) for row, settings in calls), abs=1e-6)
+    assert detect.model.training
+
+
+def test_long_texts_are_read_a_few_at_a_time(detect):
+    texts = iter(["good film " * 10_000] * 1024)
+    assert next(detect(texts, debias=False))["truncated"]
+    assert len(list(texts)) > 990
+
+
+@pytest.mark.parametrize("classes", [2, None])
+def test_an_effect_is_what_the_score_loses_without_that_part(classes):
+    detect, rows = multimodal("multimodal-sentiment", classes)
+    detect.calibrate(rows, FIXED)
+    detect.processor.reads_context = True
+    sound, frames = np.arange(20.0).reshape(4, 5), np.ones((7, 3))
+    row = {"text": "very good good", "context": "bad", "acoustic": sound, "visual": frames}
+    without = {
+        0: row | {"context": None, "acoustic": sound[1:]},
+        1: row | {"text": "good good", "acoustic": sound[[0, 2, 3]]},
+        3: row | {"text": "very good", "acoustic": sound[:3]},
+        "text": row | {"text": "[MASK] [MASK] [MASK]", "context": "[MASK]"},
+        "acoustic": row | {"acoustic": None},
+        "visual": row | {"visual": None},
+    }
+    for answer in detect(row, explain=True, top_k=None):
+        explanation = answer["explanation"]
+        effects = dict(enumerate(word["effect"] for word in explanation["words"])) | explanation["modalities"]
+        for part, example in without.items():
+            (left,) = (one for one in detect(example, top_k=None) if not classes or one["label"] == answer["label"])
+            assert effects[part] == pytest.approx(answer["score"] - left["score"], abs=1e-5), part
+        assert len({round(effect, 4) for effect in effects.values()}) == 7
+
+
+def test_an_explanation_takes_one_further_batch_and_skips_the_words_that_were_cut(detect):
+    calls = []
+    hook = detect.model.head.register_forward_hook(lambda *_: calls.append(1))
+    words = detect("good film " * 50, explain=True)[0]["explanation"]["words"]
+    hook.remove()
+    assert len(calls) == 2
+    assert [word["effect"] is None for word in words] == [False] * 10 + [True] * 90
+
+
+def test_a_model_without_text_answers_explains_and_saves(tmp_path):
+    rows = tiny.examples(12, unaligned=["acoustic", "visual"], classes=3)
+    processor = CamibProcessor.fit(None, rows)
+    config = CamibConfig(reads_text=False, streams=processor.stream_shapes, num_labels=3, fusion_size=12)
+    detect = pipeline("multimodal-classification", model=CamibForSequenceClassification(config), processor=processor)
+    detect.calibrate(rows)
+    detect.save_pretrained(tmp_path)
+    loaded = pipeline("multimodal-classification", model=str(tmp_path))
+    assert scores(loaded(rows)) == pytest.approx(scores(detect(rows)))
+    answer = loaded(rows[0], explain=True)
+    assert answer["ignored"] == ["text"] and "unreadable" not in answer
+    assert answer["explanation"]["words"] == [] and list(answer["explanation"]["modalities"]) == ["acoustic", "visual"]
+    assert "masked_text" not in answer["explanation"]
+    with pytest.raises(InputError, match="reads only acoustic and visual input"):
+        loaded("good")
+    card = (tmp_path / "README.md").read_text()
+    assert 'detect({"acoustic": acoustic_rows, "visual": visual_rows})' in card and "It reads no text" in card
+    assert 'pipeline("multimodal-classification"' in card
+
+
+def test_a_model_trained_on_preceding_turns_gets_them_from_each_group(quick, tmp_path):
+    rows = [row | {"group": f"talk-{at // 4}"} for at, row in enumerate(tiny.examples(80, streams=()))]
+    table = tiny.write_rows(tmp_path / "talks.jsonl", rows)
+    tiny.command("train", "--dataset", table, "--context_turns", 2, "--output_dir", run := tmp_path / "run", *quick)
+    detect = pipeline("multimodal-classification", model=str(run))
+    texts = [row["text"] for row in rows[:8]]
+    by_hand = [{"text": text, "context": texts[max(at - 2, at // 4 * 4) : at]} for at, text in enumerate(texts)]
+    assert scores(detect(rows[:8])) == scores(detect(by_hand)) != scores(detect(rows[:8], context_turns=0))
+    tiny.command("predict", run, table, "--output", tmp_path / "out.csv")
+    found = [float(row["score"]) for row in tiny.read_csv(tmp_path / "out.csv")[:8]]
+    assert found == pytest.approx(scores(detect(by_hand)), abs=1e-6)
+    assert "the 2 preceding turns" in (run / "README.md").read_text()

@@ -15,12 +15,14 @@ def _parse_model_and_rows(parser: FlagParser, split: str | None, *groups: Any) -
     from hf_camib.data.arguments import DataArguments
     from hf_camib.inference.checkpoint_commands import open_checkpoint
 
-    parser.add("model", "A checkpoint's folder or Hub id.")
-    parser.add("dataset", "A table, a folder of tables by split, a Hub id or a benchmark's name.")
+    parser.add("model", "The folder or Hub id of a CaMIB checkpoint, or of any sequence classifier.")
+    recordings = "" if split else " Or a long recording, or a folder of them."
+    parser.add("dataset", f"A table, a folder of tables by split, a Hub id or a benchmark's name.{recordings}")
     parser.add("--split", "Which split to read, if the data has splits.", choices=SPLITS, default=split)
     parser.add("--revision", "The checkpoint's branch, tag or commit on the Hub.")
     flags = parser.parse(DataArguments, *groups)
-    return flags, open_checkpoint(flags["model"], flags["revision"]), pick(DataArguments, flags)
+    data = pick(DataArguments, flags)
+    return flags, open_checkpoint(flags["model"], data, flags["revision"], flags.get("precision", "float32")), data
 
 
 def _add_prediction_flags(parser: FlagParser) -> None:
@@ -37,9 +39,10 @@ def predict(parser: FlagParser) -> None:
     from hf_camib.inference.checkpoint_commands import predict_file
 
     parser.add("--output", "A CSV, TSV, JSON, JSON Lines or Parquet file. By default, CSV on stdout.", type=Path)
+    parser.add("--subtitles", "A recording's SRT or VTT file, or a folder of them, to take utterances from.", type=Path)
     _add_prediction_flags(parser)
     flags, predictor, data = _parse_model_and_rows(parser, None)
-    predict_file(predictor, data, flags["split"], flags["output"], **_prediction_settings(flags))
+    predict_file(predictor, data, flags["split"], flags["output"], flags["subtitles"], **_prediction_settings(flags))
 
 
 def evaluate(parser: FlagParser) -> None:
@@ -67,7 +70,7 @@ def calibrate(parser: FlagParser) -> None:
 def push(parser: FlagParser) -> None:
     from hf_camib.inference.checkpoint_commands import push_checkpoint
 
-    parser.add("source", "The checkpoint's folder.")
+    parser.add("source", "The folder of a CaMIB checkpoint, or of any sequence classifier.")
     parser.add("repo_id", "Where to publish it, such as org/camib.")
     parser.add("--private", "Create the repository private.", action="store_const", const=True)
     parser.add("--revision", "The branch to commit to. It is created if need be.")

@@ -1,33 +1,73 @@
 """Saves a checkpoint with its card, and publishes one to the Hub."""
 
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from huggingface_hub import HfApi, get_token
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import httpx, validate_repo_id
 
-from hf_camib.hub.cards import model_card
-from hf_camib.model.modeling import CamibForSequenceClassification
+from hf_camib.data.manifest import MANIFEST_FILE, Manifest
+from hf_camib.hub.cards import is_edited, leading_to_our_pipeline, model_card, parse_card, strip_folders
 from hf_camib.processing.processor import BUNDLE_FOLDER, CamibProcessor
+from hf_camib.runtime import fingerprint
 from hf_camib.runtime.atomic import staging_for
 from hf_camib.runtime.errors import InputError
-from hf_camib.runtime.remote_code import SHIM_MODULE
+from hf_camib.runtime.logging import logger
 
 CARD_FILE = "README.md"
 _WEIGHTS = ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json", f"{BUNDLE_FOLDER}/*"]
-_PUBLISHED = [CARD_FILE, "config.json", "processor_config.json", "tokenizer*.json", f"{SHIM_MODULE}.py", *_WEIGHTS]
 
 
 def save_checkpoint(
-    model: CamibForSequenceClassification, processor: CamibProcessor, folder: str | PathLike[str], name: str = ""
+    model: Any,
+    processor: CamibProcessor,
+    folder: str | PathLike[str],
+    name: str = "",
+    *,
+    card_from: str | PathLike[str] | None = None,
+    manifest: Manifest | None = None,
+    config_only: bool = False,
 ) -> None:
+    """Save a model with its card. A README that someone wrote or edited stays, or is copied from `card_from`."""
+    name = name or Path(folder).resolve().name
+    _make_publishable(model)
     with staging_for(folder) as stage:
-        model.save_pretrained(stage)
-        processor.save_pretrained(stage)
-        card = model_card(model.config, processor, name or Path(folder).resolve().name)
-        (stage / CARD_FILE).write_text(card, encoding="utf-8")
+        for part in [model.config] if config_only else [model, processor]:
+            part.save_pretrained(stage)
+        if _edited_card(folder) is not None:
+            logger.warning(f"{Path(folder, CARD_FILE)} is yours, so it is kept. It may not describe the saved model.")
+        else:
+            edited = _edited_card(card_from) if card_from else None
+            card = (
+                model_card(model, processor, name) if edited is None else leading_to_our_pipeline(edited, model, name)
+            )
+            (stage / CARD_FILE).write_bytes(card.encode(errors="surrogateescape"))
+        if manifest is not None:
+            manifest.save(stage)
+    with suppress(InputError):
+        if manifest is not None and not manifest.rows and Manifest.from_pretrained(folder).rows:
+            Path(folder, MANIFEST_FILE).unlink()  # It lists the rows of the model that was here before.
+
+
+def _make_publishable(model: Any) -> None:
+    """Drop what describes earlier weights, and the folders of any paths."""
+    fingerprint.attach(model)
+    config = model.config
+    if getattr(config, "text_backbone", None):
+        config.text_backbone = strip_folders(config.text_backbone)
+    if getattr(config, "record", None):
+        config.record["settings"] = strip_folders(config.record["settings"])
+        config.record["data"]["name"] = strip_folders(config.record["data"]["name"])
+
+
+def _edited_card(folder: str | PathLike[str]) -> str | None:
+    path = Path(folder, CARD_FILE)
+    card = path.read_bytes().decode(errors="surrogateescape") if path.is_file() else None
+    return card if card is not None and is_edited(card.replace("\r\n", "\n")) else None
 
 
 def check_can_publish(repo_id: str, token: str | None) -> None:
@@ -41,7 +81,7 @@ def check_can_publish(repo_id: str, token: str | None) -> None:
 
 
 def publish(
-    model: CamibForSequenceClassification,
+    model: Any,
     processor: CamibProcessor,
     repo_id: str,
     *,
@@ -49,10 +89,12 @@ def publish(
     token: str | None = None,
     revision: str | None = None,
     commit_message: str | None = None,
-    card: str | None = None,
+    card_from: str | PathLike[str] | None = None,
 ) -> str:
     """Upload the weights, processor and card, and nothing else, in one commit. Returns its address."""
     check_can_publish(repo_id, token)
+    if card_from and (card := _edited_card(card_from)):
+        parse_card(card)
     api = HfApi(token=token)
     try:
         repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
@@ -61,17 +103,16 @@ def publish(
         if revision is not None and not revision.startswith("refs/pr/"):
             api.create_branch(repo_id, branch=revision, exist_ok=True)
         with TemporaryDirectory() as folder:
-            save_checkpoint(model, processor, folder, name=repo_id)
-            if card is not None:
-                Path(folder, CARD_FILE).write_text(card, encoding="utf-8")
+            save_checkpoint(model, processor, folder, name=repo_id, card_from=card_from)
             commit = api.upload_folder(
                 repo_id=repo_id,
                 folder_path=folder,
                 revision=revision,
-                commit_message=commit_message or "Upload CaMIB checkpoint",
-                allow_patterns=_PUBLISHED,
+                commit_message=commit_message or "Upload model with hf-camib",
                 delete_patterns=_WEIGHTS,  # An earlier model's files must not shadow these.
             )
-    except httpx.HTTPError as error:
+    except InputError:
+        raise
+    except (httpx.HTTPError, ValueError) as error:  # The client reports metadata that the Hub refuses as the second.
         raise InputError(f"The upload to {repo_id} failed; `hf-camib push` tries it again. {error}") from error
     return commit.commit_url

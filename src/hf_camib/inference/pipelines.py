@@ -1,21 +1,39 @@
-"""The `multimodal-sarcasm`, `multimodal-humor` and `multimodal-sentiment` pipelines, with TFCD as their last step."""
+"""The `multimodal-*` pipelines, for a CaMIB checkpoint or any sequence classifier, with TFCD as their last step."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Sized
 from os import PathLike
-from typing import Any, ClassVar
+from pathlib import Path
+from typing import Any, ClassVar, NoReturn
 
-import numpy as np
-from transformers import Pipeline
+from torch.utils.data import DataLoader, Dataset
+from transformers import AutoModelForSequenceClassification, Pipeline
+from transformers.pipelines import PIPELINE_REGISTRY
 
-from hf_camib.example import Labels, context_words_of, words_of
+from hf_camib.example import Example, each_example, is_single
 from hf_camib.hub import saving
+from hf_camib.inference.answers import answers_to
+from hf_camib.inference.held_out import manifest_of, recording_calibration
 from hf_camib.inference.predictor import Prediction, Predictor
-from hf_camib.metrics import probabilities
-from hf_camib.model.modeling import CamibForSequenceClassification
+from hf_camib.inference.recordings import predict_timeline, with_preceding_turns
+from hf_camib.model.configuration import CamibConfig
 from hf_camib.processing.processor import CamibProcessor
-from hf_camib.runtime.errors import InputError
+from hf_camib.runtime.errors import InputError, loading
+from hf_camib.runtime.ranges import COUNT, POSITIVE_COUNT, Range, check_ranges
 from hf_camib.speedups import check_precision
 from hf_camib.tfcd import CalibrationReport, TFCDConfig
+
+SENTIMENT_MODEL = (
+    "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+    "714eb0fa89d2f80546fda750413ed43d93601a13",
+)
+_FORWARD = ("debias", "explain", "precision", "truncation", "max_length", "batch_size")
+_PREPROCESS = ("context_turns", "num_workers")
+_SETTINGS = ("top_k", *_FORWARD, *_PREPROCESS, "padding")
+_RANGES = {
+    **dict.fromkeys(_PREPROCESS, COUNT),
+    "top_k": POSITIVE_COUNT,
+    "max_length": Range(f"a whole number from {CamibProcessor.shortest_length} up", CamibProcessor.shortest_length),
+}
 
 
 class CamibPipeline(Pipeline):
@@ -24,122 +42,111 @@ class CamibPipeline(Pipeline):
     Settings, for the call or for `pipeline()`:
         top_k: Return this many classes, best first; `None` for all.
         debias: Apply TFCD. By default it is applied when the checkpoint holds a calibration.
-        explain: Add the raw logits, both biases, the masked text and each word's share of the causal mask.
+        explain: Add each word's and each modality's effect on the score, the raw logits, and TFCD's terms.
         precision: "int8" is faster on a CPU, and a little less exact.
-        batch_size: The most rows in a batch. By default, as many as suit the device.
+        batch_size: The most examples in a batch. By default, as many as suit the device.
+        truncation, max_length: Overlong input is cut, at the model's limit or a lower one. `False` refuses it.
+        context_turns: How many preceding examples of the same `group` make the context. By default, as in training.
+        num_workers: How many processes read the items of a PyTorch data set.
     """
 
-    model: CamibForSequenceClassification
     model_task: ClassVar[str | None] = None
-    _load_processor = True  # type: ignore[assignment]
-    _load_tokenizer = _load_image_processor = False  # type: ignore[assignment]
-    _load_video_processor = _load_feature_extractor = False  # type: ignore[assignment]
+    _load_processor = _load_tokenizer = None  # A model has one or the other.
+    _load_image_processor = _load_video_processor = _load_feature_extractor = False  # type: ignore[assignment]
 
-    def __init__(self, model: Any, processor: Any = None, **kwargs: Any) -> None:
-        if not isinstance(model, CamibForSequenceClassification):
+    def __init__(self, model: Any, processor: Any = None, tokenizer: Any = None, **kwargs: Any) -> None:
+        if isinstance(model.config, CamibConfig):
+            self._check_task(model.config.task)
+            processor, tokenizer = processor or _saved_processor(model), None
+        elif tokenizer is None:
+            raise InputError("The pipeline needs the classifier's tokenizer: save it beside the model, or pass it.")
+        _check_is_classifier(model)
+        if kwargs.get("precision") == "int8" and not hasattr(model, "hf_device_map"):
+            kwargs.setdefault("device", "cpu")
+        super().__init__(model, tokenizer=tokenizer, processor=processor, **kwargs)
+        self.predictor = Predictor(model, processor if tokenizer is None else tokenizer)
+
+    def _check_task(self, task: str | None) -> None:
+        if self.model_task and task not in (None, self.model_task):
             raise InputError(
-                f"Expected a CaMIB checkpoint, but got a {type(model).__name__}. To debias another classifier, "
-                "wrap it in hf_camib.TFCD."
+                f"Expected a checkpoint trained for {self.model_task}, but this one was trained for {task}. "
+                f'Use pipeline("multimodal-{task}", ...).'
             )
-        if self.model_task and model.config.task not in (None, self.model_task):
-            raise InputError(
-                f"Expected a checkpoint trained for {self.model_task}, but this one was trained for "
-                f'{model.config.task}. Use pipeline("multimodal-{model.config.task}", ...).'
-            )
-        if not isinstance(processor, CamibProcessor):
-            raise InputError("The pipeline needs the model's CamibProcessor: save it beside the model, or pass it.")
-        super().__init__(model, processor=processor, **kwargs)
-        self.predictor = Predictor(model, processor)
 
     def _sanitize_parameters(self, **settings: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
-        if unknown := set(settings) - {"top_k", "debias", "explain", "precision"}:
-            raise InputError(f"Unknown setting {min(unknown)!r}. Use top_k, debias, explain, precision or batch_size.")
+        if unknown := set(settings) - set(_SETTINGS):
+            raise InputError(f"Unknown setting {min(unknown)!r}. Use {', '.join(_SETTINGS)}.")
         check_precision(self.model, settings.get("precision", "float32"))
-        forward = {name: value for name, value in settings.items() if name != "top_k"}
-        return {}, forward, {"top_k": settings["top_k"]} if "top_k" in settings else {}
-
-    def __call__(self, inputs: Any, *, batch_size: int | None = None, **settings: Any) -> Any:  # type: ignore[override]
-        _, forward, answering = self._sanitize_parameters(**settings)
-        forward = (
-            {"batch_size": self._batch_size if batch_size is None else batch_size} | self._forward_params | forward
+        given = {name: value for name, value in settings.items() if value is not None or name in ("top_k", "debias")}
+        check_ranges({name: value for name, value in given.items() if value is not None}, _RANGES)
+        if "truncation" in given:
+            given["truncation"] = given["truncation"] not in (False, "do_not_truncate")
+        groups = (
+            {name: given[name] for name in names if name in given} for names in (_PREPROCESS, _FORWARD, ["top_k"])
         )
-        predictions = self._forward(self.preprocess(inputs), **forward)
-        answers = (self.postprocess(one, **self._postprocess_params | answering) for one in predictions)
-        if isinstance(inputs, Mapping) or (isinstance(inputs, str) and "top_k" in settings):
-            return next(answers)
-        return answers if isinstance(inputs, Iterable) and not isinstance(inputs, Sized) else list(answers)
+        return tuple(groups)  # type: ignore[return-value]
 
-    def preprocess(self, input_: Any, **unused: Any) -> Iterable[Any]:  # type: ignore[override]
-        """The inputs as an iterable. The predictor encodes them, since it chooses the batches."""
-        if hasattr(input_, "to_dict") and hasattr(input_, "columns"):  # Iterating a data frame gives its header.
-            return input_.to_dict("records")
-        return input_ if isinstance(input_, Iterable) and not isinstance(input_, str | bytes | Mapping) else [input_]
+    def _settings(self, **settings: Any) -> Iterator[dict[str, Any]]:
+        """A call's settings over the pipeline's own, for `preprocess`, `_forward` and `postprocess`."""
+        own = (
+            {"num_workers": self._num_workers} | self._preprocess_params,
+            {"batch_size": self._batch_size} | self._forward_params,
+            self._postprocess_params,
+        )
+        return (first | second for first, second in zip(own, self._sanitize_parameters(**settings), strict=True))
+
+    def __call__(self, inputs: Any, **settings: Any) -> Any:  # type: ignore[override]
+        preprocess, forward, postprocess = self._settings(**settings)
+        predictions = self._forward(self.preprocess(inputs, **preprocess), **forward)
+        answers = (self.postprocess(prediction, **postprocess) for prediction in predictions)
+        if is_single(inputs):
+            return list(answers) if isinstance(inputs, str) and "top_k" not in settings else next(answers)
+        return list(answers) if isinstance(inputs, Sized) and not isinstance(inputs, Dataset) else answers
+
+    def preprocess(self, input_: Any, **settings: Any) -> Iterator[Example]:  # type: ignore[override]
+        """The inputs as examples. The predictor encodes them, since it chooses the batches."""
+        if settings.get("num_workers") and isinstance(input_, Dataset) and isinstance(input_, Sized):
+            input_ = DataLoader(input_, batch_size=None, num_workers=settings["num_workers"], collate_fn=_as_it_is)
+        turns = settings.get("context_turns", self.predictor.context_turns)
+        return with_preceding_turns(each_example(input_, settings.get("labels")), turns)
 
     def _forward(self, input_tensors: Iterable[Any], **settings: Any) -> Iterator[Prediction]:  # type: ignore[override]
         return self.predictor.predict(input_tensors, **settings)
 
     def postprocess(self, model_outputs: Prediction, **settings: Any) -> Any:  # type: ignore[override]
-        prediction = model_outputs
-        ranked = answers_to(prediction, self.predictor.labels)
-        notes = notes_on(prediction)
-        if prediction.causal_share is not None:
-            notes["explanation"] = self._explain(prediction)
-        answers = [{"label": label, "score": score, **notes} for label, score in ranked]
+        answers = answers_to(model_outputs, self.predictor.labels)
         return answers[: settings["top_k"]] if "top_k" in settings else answers[0]
 
-    def _explain(self, prediction: Prediction) -> dict[str, Any]:
-        words = [*context_words_of(prediction.example), *words_of(prediction.example)]
-        index = prediction.encoded["word_index"] + 1  # Special tokens fall in the first bin.
-        assert prediction.causal_share is not None
-        totals = np.bincount(index, prediction.causal_share[: len(index)], minlength=len(words) + 1)[1:]
-        counts = np.bincount(index, minlength=len(words) + 1)[1:]
-        explanation: dict[str, Any] = {
-            "logits": prediction.raw_outputs.tolist(),
-            "words": [
-                {"word": word, "causal_share": float(total / count) if count else None}
-                for word, total, count in zip(words, totals, counts, strict=True)
-            ],
-        }
-        calibration = self.predictor.calibration
-        if calibration is not None and prediction.counterfactual is not None and prediction.word_outputs is not None:
-            explanation |= {
-                "label_bias": list(calibration.label_bias),
-                "word_bias": prediction.word_outputs.tolist(),
-                "masked_text": " ".join(words_of(prediction.counterfactual)),
-                **{name: getattr(calibration, name) for name in ("alpha", "beta", "temperature")},
-            }
-        return explanation
+    def timeline(self, recording: Any, subtitles: Any = None, **settings: Any) -> list[dict[str, Any]]:
+        """An answer for each utterance of a long recording or a folder of them, with its `start`, `end` and `text`.
+
+        Utterances are the cues of `subtitles` (SRT or VTT), or else come from the speech. `top_k` adds `scores`.
+        """
+        preprocess, forward, postprocess = self._settings(**settings)
+        found = predict_timeline(self.predictor, recording, subtitles, preprocess.get("context_turns"), **forward)
+        timeline = []
+        for utterance, prediction in found:
+            answers = answers_to(prediction, self.predictor.labels)
+            scores = {answer["label"]: answer["score"] for answer in answers[: postprocess.get("top_k")]}
+            timeline.append(utterance | answers[0] | ({"scores": scores} if postprocess else {}))
+        return timeline
 
     def calibrate(self, examples: Iterable[Any], config: TFCDConfig | None = None) -> CalibrationReport:
-        """Fit TFCD on labelled examples that the model was not trained on. `save_pretrained` keeps the result."""
-        return self.predictor.calibrate(self.preprocess(examples), config)
+        """Fit TFCD on labelled examples, leaving out any that the model was trained or tested on.
+
+        `save_pretrained` keeps the result.
+        """
+        self.predictor.require_scale()
+        labelled = self.preprocess(examples, labels=self.predictor.labels, **self._preprocess_params)
+        held_out = manifest_of(self.model).select(labelled, "validation")
+        return self.predictor.calibrate(recording_calibration(self.model, held_out), config)
 
     def save_pretrained(self, save_directory: str | PathLike[str], **unused: Any) -> None:
-        saving.save_checkpoint(self.model, self.predictor.processor, save_directory)
+        saving.save_checkpoint(self.model, self.predictor.processor, save_directory, manifest=manifest_of(self.model))
 
     def push_to_hub(self, repo_id: str, **options: Any) -> str:  # type: ignore[override]
         """Publish the model, processor and card. Takes `private`, `token`, `revision` and `commit_message`."""
         return saving.publish(self.model, self.predictor.processor, repo_id, **options)
-
-
-def answers_to(prediction: Prediction, labels: Labels) -> list[tuple[str, float]]:
-    """Each class with its probability, best first; or a score with its side of the scale's midpoint."""
-    if labels.range is not None:
-        score = float(prediction.outputs[0])
-        return [("positive" if score >= sum(labels.range) / 2 else "negative", score)]
-    probs = probabilities(prediction.outputs).tolist()
-    return sorted(zip(labels.names, probs, strict=True), key=lambda pair: -pair[1])
-
-
-def notes_on(prediction: Prediction) -> dict[str, Any]:
-    """How the input differed from what the caller may assume that the model read."""
-    notes = {
-        "truncated": prediction.encoded["truncated"],
-        "missing": prediction.encoded["missing"],
-        "ignored": prediction.ignored,
-    }
-    transcript = {"transcript": prediction.example.get("text", "")} if prediction.transcribed else {}
-    return {name: note for name, note in notes.items() if note} | transcript
 
 
 class SarcasmPipeline(CamibPipeline):
@@ -154,4 +161,40 @@ class SentimentPipeline(CamibPipeline):
     model_task = "sentiment"
 
 
-PIPELINES = {f"multimodal-{kind.model_task}": kind for kind in (SarcasmPipeline, HumorPipeline, SentimentPipeline)}
+class _NoDefaultModel(dict):
+    """Stands where the registry keeps a task's default model, which `pipeline` reads only when it is given none."""
+
+    def __getitem__(self, key: str) -> NoReturn:
+        raise InputError(
+            "This task has no default model. Pass model=, with the folder or Hub id of a CaMIB checkpoint or of any "
+            "sequence classifier. `hf-camib train --dataset rows.csv --output_dir mine` makes one from labelled rows."
+        )
+
+
+def register_pipelines() -> None:
+    for kind in (SarcasmPipeline, HumorPipeline, SentimentPipeline, CamibPipeline):
+        default = {"model": SENTIMENT_MODEL} if kind is SentimentPipeline else _NoDefaultModel(model=None)
+        task = f"multimodal-{kind.model_task or 'classification'}"
+        PIPELINE_REGISTRY.register_pipeline(task, kind, AutoModelForSequenceClassification, default, "multimodal")
+
+
+def _saved_processor(model: Any) -> CamibProcessor:
+    """`pipeline` hides why a processor did not load, so loading it again brings out the reason."""
+    if not (model.name_or_path and Path(model.name_or_path).is_dir()):
+        raise InputError("The pipeline needs the model's CamibProcessor: save it beside the model, or pass it.")
+    with loading("processor of", model.name_or_path):
+        return CamibProcessor.from_pretrained(model.name_or_path)
+
+
+def _check_is_classifier(model: Any) -> None:
+    """Loading any other checkpoint as a classifier gives it a random head."""
+    saved_as = model.config.architectures or [type(model).__name__]
+    if not any("Classifi" in name and "Token" not in name for name in saved_as):
+        raise InputError(
+            f"Expected a trained sequence classifier, but this model was saved as {saved_as[0]}, so its answers "
+            "would be random. Choose a fine-tuned model. If you have just trained this one, save it first."
+        )
+
+
+def _as_it_is(item: Any) -> Any:
+    return item

@@ -1,27 +1,37 @@
 """Examples to outputs, for pipelines, calibration and test scoring alike: window, sort, collate, forward, restore."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, field
 from os import PathLike
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from transformers import PreTrainedConfig
 
-from hf_camib.example import Example, each_example
+from hf_camib.example import MEDIA, STREAMS, Example, Labels, each_example, example_context, words_of
+from hf_camib.inference.classifier_processor import ClassifierProcessor
+from hf_camib.inference.explanations import ablations
+from hf_camib.model.configuration import CamibConfig
 from hf_camib.model.modeling import CamibForSequenceClassification
 from hf_camib.processing.collation import Encoded
 from hf_camib.processing.processor import CamibProcessor
-from hf_camib.runtime.batching import in_length_order, windows
+from hf_camib.runtime import fingerprint
+from hf_camib.runtime.batching import footprint, in_length_order, windows
 from hf_camib.runtime.errors import InputError, loading
+from hf_camib.runtime.logging import logger
 from hf_camib.runtime.processes import map_across_processes
 from hf_camib.speedups import InferenceModel
-from hf_camib.tfcd import TFCD, Calibration, CalibrationReport, TFCDConfig
+from hf_camib.tfcd import TFCD, Calibration, CalibrationReport, TextClassifier, TFCDConfig
 
+UNKNOWN_SCALE = Labels(range=(-math.inf, math.inf))  # Another regression model's config does not record its own.
 _WINDOW = 1024
 # Enough tokens to keep the matrix products busy. On a CPU, more only push the activations out of the cache.
 _CPU_TOKENS, _ACCELERATOR_TOKENS = 2048, 16384
-_MAX_ROWS = 256
+_MAX_BATCH_SIZE = 256
 
 
 @dataclass
@@ -30,130 +40,219 @@ class Prediction:
     encoded: Encoded
     raw_outputs: NDArray
     outputs: NDArray  # After debiasing, when that is on.
-    ignored: list[str]
-    transcribed: bool
     causal_share: NDArray | None  # For each token.
-    counterfactual: Example | None = None
-    word_outputs: NDArray | None = None
+    notes: dict[str, Any] = field(default_factory=dict)  # How the input differed from what the caller may assume.
+    tfcd_terms: dict[str, Any] = field(default_factory=dict)  # To explain the answer.
+    ablated: dict[int | str, NDArray] | None = None  # The outputs without each word, by index, and each modality.
 
 
-class _Pass(NamedTuple):
-    explain: bool
-    batch_size: int | None
-    precision: str
+class _Options(NamedTuple):
+    debias: bool | None = None
+    explain: bool = False
+    batch_size: int | None = None
+    precision: str = "float32"
+    truncation: bool = True
+    max_length: int | None = None
 
 
 class Predictor:
-    """With `across_processes`, every process must make the same calls, and `outputs` shares the work between them."""
+    """Runs a CaMIB model with its processor, or any other sequence classifier with its tokenizer.
 
-    def __init__(
-        self, model: CamibForSequenceClassification, processor: CamibProcessor, across_processes: bool = False
-    ) -> None:
-        self.model, self.processor, self.labels = model, processor, model.config.labels
-        self.mask_token: str | None = getattr(processor.tokenizer, "mask_token", None)
+    `backend` takes a collated batch and returns an output with `logits`. With `across_processes`, every process must
+    make the same calls, and `outputs` shares the work between them.
+    """
+
+    def __init__(self, model: Any, processor: Any, across_processes: bool = False) -> None:
+        self.model, self.across_processes = model, across_processes
+        self.is_camib = isinstance(model.config, CamibConfig)
+        self.processor: CamibProcessor = (
+            processor if self.is_camib else ClassifierProcessor(TextClassifier(model, processor))
+        )
         self.backend = InferenceModel(model)
-        self.across_processes = across_processes
+        self.mask_token: str = getattr(self.processor.tokenizer, "mask_token", None) or "_"
+        self._aligned = [name for name, shape in self.processor.stream_shapes.items() if shape["aligned"]]
         self._parsed: tuple[dict[str, Any] | None, Calibration | None] = (None, None)
+        self._warned_of_stale_calibration = False
+        # `TFCD.save_pretrained` used to keep a calibration in its own file alone.
+        is_folder = model.name_or_path and Path(model.name_or_path).is_dir()
+        if (
+            is_folder
+            and not hasattr(model.config, "tfcd")
+            and (saved := Calibration.from_pretrained(model.name_or_path))
+        ):
+            fingerprint.attach(model, tfcd=saved.to_dict())
 
     @classmethod
-    def from_pretrained(cls, source: str | PathLike[str], device: Any = "cpu", **hub_options: Any) -> Self:
+    def from_pretrained(
+        cls, source: str | PathLike[str], device: Any = "cpu", any_classifier: bool = False, **hub_options: Any
+    ) -> Self:
         with loading("checkpoint", source):
+            model_type = PreTrainedConfig.get_config_dict(source, **hub_options)[0].get("model_type")
+            if any_classifier and model_type not in (None, CamibConfig.model_type):
+                classifier = TextClassifier.from_pretrained(str(source), **hub_options)
+                return cls(classifier.model.to(device), classifier.tokenizer)
             model = CamibForSequenceClassification.from_pretrained(source, **hub_options)
             return cls(model.to(device), CamibProcessor.from_pretrained(source, **hub_options))
 
     @property
+    def labels(self) -> Labels:
+        config = self.model.config
+        if config.num_labels > 1:
+            return Labels(names=tuple(name for _, name in sorted(config.id2label.items())))
+        if getattr(config, "label_range", None):
+            return Labels(range=(config.label_range[0], config.label_range[1]))
+        return UNKNOWN_SCALE if (calibration := self.calibration) is None else calibration.report.labels
+
+    @property
+    def context_turns(self) -> int:
+        """How many preceding rows made a training row's context, or 0."""
+        return (getattr(self.model.config, "record", None) or {}).get("settings", {}).get("context_turns") or 0
+
+    @property
     def calibration(self) -> Calibration | None:
-        stored = self.model.config.tfcd
-        if stored is not self._parsed[0]:
-            self._parsed = (stored, None if stored is None else Calibration.from_dict(stored))
-        return self._parsed[1]
+        """The stored calibration, if it was made for the weights as they are now."""
+        stored, parsed = fingerprint.current(self.model, "tfcd"), self._parsed
+        if stored is None and getattr(self.model.config, "tfcd", None) and not self._warned_of_stale_calibration:
+            self._warned_of_stale_calibration = True
+            logger.warning("The weights have changed since TFCD was calibrated, so it is off. Calibrate again.")
+        if stored is not parsed[0]:
+            parsed = self._parsed = (stored, None if stored is None else Calibration.from_dict(stored))
+        return parsed[1]
 
     def tfcd(self, config: TFCDConfig | None = None) -> TFCD:
-        return TFCD(self.outputs, labels=self.labels, mask_token=self.mask_token, config=config)
+        """With no `config`, it carries the stored calibration."""
+        known: dict[str, Any] = {"labels": self.labels, "mask_token": self.mask_token, "aligned": self._aligned}
+        return TFCD(self.outputs, config=config, calibration=None if config else self.calibration, **known)
 
     def calibrate(
         self, examples: Iterable[Any], config: TFCDConfig | None = None, outputs: NDArray | None = None
     ) -> CalibrationReport:
         """Fit TFCD on labelled examples that the model was not trained on, and store it in the model's config."""
-        tfcd = self.tfcd(config)
-        read = (example for window in windows(each_example(examples), _WINDOW) for example in self._read(window))
-        report = tfcd.calibrate(read, outputs=outputs)
+        self.require_scale()
+        tfcd, earlier = self.tfcd(config or TFCDConfig()), self.calibration
+        given = windows(each_example(examples, self.labels), _WINDOW, footprint)
+        report = tfcd.calibrate((example for window in given for example in self._read(window)), outputs=outputs)
         assert tfcd.calibration is not None
-        self.model.config.tfcd = tfcd.calibration.to_dict()
-        if self.model.config.record:
-            self.model.config.record["scores"].pop("test_debiased", None)  # Measured with other weights.
+        if earlier and (dropped := set(earlier.shortcut_words) - set(tfcd.calibration.shortcut_words)):
+            logger.info(f"This calibration replaces one that removed {', '.join(sorted(dropped))}.")
+        fingerprint.attach(self.model, tfcd=tfcd.calibration.to_dict())
+        if record := getattr(self.model.config, "record", None):
+            record["scores"].pop("test_debiased", None)  # Measured with the earlier calibration.
         return report
 
+    def require_scale(self) -> None:
+        if self.labels == UNKNOWN_SCALE:
+            raise InputError(
+                "This model predicts a score, on a scale that it does not record. Give the lowest and highest, as in "
+                "--label_range 1 5, or model.config.label_range = [1, 5]."
+            )
+
     def outputs(self, examples: Iterable[Any]) -> NDArray:
-        """The model's own (rows, labels) logits or scores, with no debiasing."""
+        """The model's own (examples, labels) logits or scores, with no debiasing."""
 
-        def run(rows: Iterable[Any]) -> list[NDArray]:
-            return [prediction.raw_outputs for prediction in self.predict(rows, debias=False)]
+        def run(share: Iterable[Any]) -> list[NDArray]:
+            given = windows(each_example(share), _WINDOW, footprint)
+            return [one.outputs for window in given for one in self._run(self._read(window), _Options())]
 
-        rows = map_across_processes(run, list(each_example(examples))) if self.across_processes else run(examples)
-        return np.array(rows).reshape(-1, self.model.config.num_labels)
+        found = map_across_processes(run, list(each_example(examples))) if self.across_processes else run(examples)
+        return np.array(found).reshape(-1, self.model.config.num_labels)
 
-    def predict(
-        self,
-        examples: Iterable[Any],
-        debias: bool | None = None,
-        explain: bool = False,
-        batch_size: int | None = None,
-        precision: str = "float32",
-    ) -> Iterator[Prediction]:
+    def predict(self, examples: Iterable[Any], **settings: Any) -> Iterator[Prediction]:
         """Predictions in the examples' order, a window at a time. By default they are debiased if TFCD is stored."""
-        if debias and self.calibration is None:
-            raise InputError("This model has no TFCD calibration. Calibrate it on labelled rows, or leave out debias.")
-        window = 1 if batch_size == 1 else _WINDOW
-        for given in windows(each_example(examples), window):
-            yield from self._predict_window(given, debias is not False, _Pass(explain, batch_size, precision))
+        options = _Options(**settings)
+        for given in windows(each_example(examples), 1 if options.batch_size == 1 else _WINDOW, footprint):
+            calibration = self.calibration if options.debias is not False or options.explain else None
+            if options.debias and calibration is None:
+                raise InputError("This model has no TFCD calibration. Calibrate it, or leave out debias.")
+            predictions = self._debias(self._read(list(map(self._checked, given))), calibration, options)
+            for example, prediction in zip(given, predictions, strict=True):
+                prediction.notes = self._notes(example, prediction, options)
+            if options.explain:
+                self._ablate(predictions, calibration, options._replace(explain=False))
+            yield from predictions
+
+    def _checked(self, example: Example) -> Example:
+        if self.processor.tokenizer is None and words_of(example) and example.keys().isdisjoint((*STREAMS, *MEDIA)):
+            with example_context(example):
+                modalities = " and ".join(self.processor.modalities)
+                raise InputError(f"it has only text, and the model reads only {modalities} input.")
+        return example
 
     def _read(self, examples: list[Example]) -> list[Example]:
         return self.processor.to(self.model.device).read(examples)
 
-    def _predict_window(self, given: list[Example], debias: bool, how: _Pass) -> list[Prediction]:
-        examples = self._read(given)
-        for example in examples:
-            example.pop("label", None)
-        rows: list[Encoded] = []
-        shares: list[NDArray | None] = []
+    def _notes(self, given: Example, prediction: Prediction, options: _Options) -> dict[str, Any]:
+        found: dict[str, Any] = {**prediction.encoded, "ignored": self.processor.ignored(given)}
+        if found["truncated"] and not options.truncation:
+            with example_context(given):
+                raise InputError("it is longer than the model reads. Shorten it, or leave out truncation=False.")
+        notes = {name: found[name] for name in ("truncated", "unreadable", "missing", "ignored") if found[name]}
+        if "text" in prediction.example and not words_of(given) and given.keys() & {"audio", "video"}:
+            notes["transcript"] = prediction.example["text"]
+        return notes
+
+    def _ablate(self, predictions: list[Prediction], calibration: Calibration | None, options: _Options) -> None:
+        def variants() -> Iterator[tuple[dict[int | str, NDArray], int | str, Example]]:
+            for prediction in predictions:
+                prediction.ablated = {}
+                words = [int(index) for index in np.unique(prediction.encoded["word_index"]) if index >= 0]
+                modalities = self.processor.modalities
+                for part, example in ablations(prediction.example, words, modalities, self._aligned, self.mask_token):
+                    yield prediction.ablated, part, example
+
+        for window in windows(variants(), _WINDOW, lambda variant: footprint(variant[2])):
+            found = self._debias([example for _, _, example in window], calibration, options)
+            for (ablated, part, _), prediction in zip(window, found, strict=True):
+                ablated[part] = prediction.outputs
+
+    def _debias(self, examples: list[Example], calibration: Calibration | None, options: _Options) -> list[Prediction]:
+        if calibration is None:
+            return self._run(examples, options)
+        predictions: list[Prediction] = []
 
         def run(inputs: list[Example]) -> NDArray:
-            rows.extend(self.processor.encode(inputs))
-            outputs, found = zip(*self._run(rows, how), strict=True)
-            shares.extend(found)
-            return np.array(outputs)
+            predictions.extend(self._run(inputs, options))
+            return np.array([prediction.outputs for prediction in predictions])
 
-        if self.calibration is not None and (debias or how.explain):
-            final, raw, masked, word = self.calibration.apply(run, examples, how.explain)
-        else:
-            final, raw, masked, word = (raw := run(examples)), raw, None, None
-        return [
-            Prediction(
-                example=example,
-                encoded=rows[at],
-                raw_outputs=raw[at],
-                outputs=(final if debias else raw)[at],
-                ignored=self.processor.ignored(given[at]),
-                transcribed=example.get("text") != given[at].get("text"),
-                causal_share=shares[at],
-                counterfactual=None if masked is None else masked[at],
-                word_outputs=None if word is None else word[at],
-            )
-            for at, example in enumerate(examples)
-        ]
+        debiased = calibration.apply(run, examples, options.explain)
+        del predictions[len(examples) :]  # Those of the counterfactuals.
+        for at, prediction in enumerate(predictions):
+            if options.debias is not False:
+                prediction.outputs = debiased.outputs[at]
+            if options.explain and debiased.counterfactuals and debiased.word_outputs is not None:
+                prediction.tfcd_terms = {
+                    "label_bias": list(calibration.label_bias),
+                    "shift": list(calibration.shift),
+                    **{name: getattr(calibration, name) for name in ("alpha", "beta", "temperature")},
+                }
+                if self.processor.tokenizer is not None:
+                    prediction.tfcd_terms["word_bias"] = debiased.word_outputs[at].tolist()
+                    prediction.tfcd_terms["masked_text"] = " ".join(words_of(debiased.counterfactuals[at]))
+        return predictions
 
-    def _run(self, rows: list[Encoded], how: _Pass) -> list[tuple[NDArray, NDArray | None]]:
-        return in_length_order(
-            rows,
-            [row["length"] for row in rows],
-            lambda batch: self._forward(batch, how),
-            max_rows=_MAX_ROWS if how.batch_size is None else how.batch_size,
+    def _run(self, examples: list[Example], options: _Options) -> list[Prediction]:
+        processor = self.processor
+        if options.max_length is not None and options.max_length < processor.max_length:
+            processor = copy(processor)
+            processor.max_length = options.max_length
+        unlabelled: list[Any] = [{key: value for key, value in one.items() if key != "label"} for one in examples]
+        encoded = processor.encode(unlabelled)
+        batch_size = _MAX_BATCH_SIZE if options.batch_size is None else options.batch_size
+        results = in_length_order(
+            encoded,
+            [one["length"] for one in encoded],
+            lambda batch: self._forward(batch, options),
+            max_rows=batch_size if getattr(processor, "can_pad", True) else 1,
             max_tokens=_CPU_TOKENS if self.model.device.type == "cpu" else _ACCELERATOR_TOKENS,
         )
+        return [
+            Prediction(example, one, outputs, outputs, share)
+            for example, one, (outputs, share) in zip(examples, encoded, results, strict=True)
+        ]
 
-    def _forward(self, rows: Sequence[Encoded], how: _Pass) -> list[tuple[NDArray, NDArray | None]]:
-        batch = {name: tensor.to(self.model.device) for name, tensor in self.processor.collate(rows).items()}
-        output = self.backend(**batch, output_latents=how.explain, precision=how.precision)
-        shares = output.causal_share.float().cpu().numpy() if how.explain else [None] * len(rows)
+    def _forward(self, encoded: Sequence[Encoded], options: _Options) -> list[tuple[NDArray, NDArray | None]]:
+        batch = {name: tensor.to(self.model.device) for name, tensor in self.processor.collate(encoded).items()}
+        latents = {"output_latents": True} if options.explain and self.is_camib else {}
+        output = self.backend(**batch, **latents, precision=options.precision)
+        shares = output.causal_share.float().cpu().numpy() if latents else [None] * len(encoded)
         return list(zip(output.logits.cpu().double().numpy(), shares, strict=True))

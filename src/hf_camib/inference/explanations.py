@@ -1,0 +1,58 @@
+"""An example without each of its words and modalities in turn. What the answer loses is that part's effect."""
+
+import re
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from hf_camib.example import STREAMS, Example, context_words_of, has, words_of
+
+
+def ablations(
+    example: Example, word_indices: Iterable[int], modalities: Collection[str], aligned: Collection[str], mask: str
+) -> Iterator[tuple[int | str, Example]]:
+    """Each word's index or modality's name, with the example that lacks it."""
+    aligned = [name for name in aligned if has(example, name)]
+    for index in word_indices:
+        yield index, _without_word(example, index, aligned)
+    if "text" in modalities and words_of(example):
+        yield "text", _without_text(example, mask if aligned else "")
+    for name in STREAMS:
+        if name in modalities and has(example, name):
+            yield name, _without(example, name)
+
+
+def _without_word(example: Example, index: int, aligned: Iterable[str]) -> Example:
+    """`index` counts the context's words and then the text's. An aligned stream loses the word's row too."""
+    context, words = context_words_of(example), words_of(example)
+    if index < len(context):
+        kept = _without(example, "context")
+        if len(context) > 1:
+            kept["context"] = [" ".join(_drop(context, index))]
+    elif has(example, "words"):
+        left = _drop(words, index - len(context))
+        kept = _without(example, "words") | {"text": " ".join(left)} | ({"words": left} if left else {})
+    else:
+        spaced = re.findall(r"\S+\s*", example["text"])
+        kept = _without(example) | {"text": "".join(_drop(spaced, index - len(context))).strip()}
+    for name in aligned:
+        row = index - (len(context) + len(words) - len(kept[name]))  # A stream may have no rows for the context.
+        kept[name] = np.delete(np.asarray(kept[name]), row, axis=0) if row >= 0 else kept[name]
+    return kept
+
+
+def _without_text(example: Example, mask: str) -> Example:
+    """Aligned rows need their words' places, so there each word becomes a `mask`."""
+    kept = _without(example, "words", "context") | {"text": " ".join([mask] * len(words_of(example))).strip()}
+    if mask and has(example, "context"):
+        kept["context"] = [" ".join([mask] * len(context_words_of(example)))]
+    return kept
+
+
+def _without(example: Example, *keys: str) -> Any:
+    return {key: value for key, value in example.items() if key not in keys}
+
+
+def _drop(items: list[str], index: int) -> list[str]:
+    return items[:index] + items[index + 1 :]
