@@ -169,3 +169,17 @@ def test_a_search_never_scores_test_and_train_reads_its_settings(reviews, backbo
     assert tiny.results_of(tmp_path / "best")["validation"]["f1_macro"] == pytest.approx(
         max(map(float, trials)), abs=1e-4
     )
+
+
+def test_a_study_without_text_compares_the_streams_and_probes_the_domain(tmp_path):
+    rows = [row | {"text": None, "site": "ab"[n // 2 % 2]} for n, row in enumerate(tiny.examples(80))]
+    for row in rows:
+        row["visual"] += 20 * (row["site"] == "a")
+    flags = ["--modality_sets", "visual", "acoustic", "--domain_column", "site", "--seeds", "0", "--no_debias"]
+    flags += ["--num_train_epochs", "1", "--fusion_size", "8", "--disable_tqdm", "true", "--output_dir", tmp_path]
+    command("study", "--dataset", tiny.write_rows(tmp_path / "rows.jsonl", rows), *flags)
+    tables = {table["title"]: table["rows"] for table in json.loads((tmp_path / "report.json").read_text())}
+    probes = {row["Arm"]: row["domain from Zs"] for row in tables["Probes and bottlenecks"]}
+    assert (
+        probes.keys() == {"camib visual", "camib acoustic"} and probes["camib visual"] == 1 > probes["camib acoustic"]
+    )

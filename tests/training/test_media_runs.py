@@ -15,6 +15,8 @@ from tests.media.clips import grey_ramp, write_clip, write_talk
 from tests.media.encoders import save_tiny_encoders
 from tests.tiny import command
 
+TEXT_FREE = ("--fusion_size", "16", "--head_learning_rate", "5e-3", "--disable_tqdm", "true")
+
 
 def extractor_flags(folder):
     return [part for name, path in save_tiny_encoders(folder).items() for part in (f"--{name}", path)]
@@ -56,7 +58,8 @@ def test_the_pipeline_reads_clips_as_training_did(clips, listener):
 def test_a_silent_clip_lacks_a_modality_and_gets_no_invented_words(listener, tmp_path):
     write_clip(tmp_path / "silent.mp4", frames=grey_ramp(8))
     detect = pipeline("multimodal-humor", model=str(listener))
-    assert detect({"video": tmp_path / "silent.mp4"}).items() >= {"missing": ["acoustic"], "transcript": ""}.items()
+    answer = detect({"video": tmp_path / "silent.mp4"})
+    assert (answer["missing"], answer["transcript"]) == (["text", "acoustic"], "")
     with pytest.raises(InputError, match=r"absent\.mp4"):
         detect({"text": "good", "video": "absent.mp4"})
 
@@ -112,7 +115,7 @@ def test_a_clip_with_no_words_keeps_its_pictures_and_counts_as_lacking_sound(one
     command(*arguments, "--output_dir", tmp_path / "run")
     detect = pipeline("multimodal-humor", model=str(tmp_path / "run"))
     assert detect.model.config.modalities == ["text", "visual"]
-    assert "missing" not in detect({"video": one_silent.with_name("3.mp4")})
+    assert detect({"video": one_silent.with_name("3.mp4")})["missing"] == ["text"]
 
 
 @pytest.mark.parametrize(("on_missing", "rows"), [("skip", 39), ("blank", 40)])
@@ -169,3 +172,34 @@ def test_each_picture_is_encoded_once_through_training_tfcd_and_the_pipeline(qui
     assert all("word_bias" in answer["explanation"] for answer in detect(rows[:5], explain=True))
     detect.calibrate(rows[:6])
     assert len(encoded) == 30 + 5 + 6
+
+
+@pytest.mark.parametrize("modalities", [["acoustic"], ["acoustic", "visual"]])
+def test_sound_needs_no_text_and_a_feature_column_may_sit_beside_it(modalities, clips, tmp_path, capsys):
+    rows = [
+        {"audio": str(clips / row["video"]), "visual": [[number, 1]], "label": row["label"]}
+        for number, row in enumerate(tiny.read_csv(clips / "clips.csv"))
+    ]
+    table, run = tiny.write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "run"
+    flags = ["--speech_backbone", save_tiny_encoders(tmp_path)["speech_backbone"], "--modalities", *modalities]
+    command("train", "--dataset", table, *flags, "--output_dir", run, "--dry_run")
+    command("train", "--dataset", table, *flags, "--output_dir", run, *TEXT_FREE)
+    results = tiny.results_of(run)
+    assert (results["settings"]["modalities"], results["test"]["accuracy"]) == (modalities, 1)
+    assert not list(run.glob("tokenizer*")) and [path.name for path in run.glob("extractors/*")] == ["speech_backbone"]
+    capsys.readouterr()
+    command("evaluate", run, table)
+    assert json.loads(capsys.readouterr().out)["model"] == pytest.approx(results["test"], abs=1e-4)
+
+
+def test_a_table_of_pictures_alone_needs_no_flag(backbone, tmp_path):
+    for number in range(30):
+        Image.new("RGB", (40, 30), (number, 200 * (number % 2), 9)).save(tmp_path / f"{number}.png")
+    table = tiny.write_rows(tmp_path / "rows.jsonl", [{"image": f"{n}.png", "label": n % 2} for n in range(30)])
+    flags = ["--dataset", table, "--vision_backbone", save_tiny_encoders(tmp_path)["vision_backbone"], *TEXT_FREE]
+    with pytest.raises(SystemExit, match="--text_backbone does nothing here"):
+        command("train", *flags, "--output_dir", tmp_path / "run", "--text_backbone", backbone)
+    command("train", *flags, "--output_dir", tmp_path / "run")
+    detect = pipeline("multimodal-humor", model=str(tmp_path / "run"))
+    assert detect.model.config.modalities == ["visual"]
+    assert [answer["label"] for answer in detect([{"image": tmp_path / f"{n}.png"} for n in (0, 1)])] == ["0", "1"]

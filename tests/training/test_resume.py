@@ -1,12 +1,15 @@
 import errno
+import resource
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
 from transformers import Trainer
+from transformers.integrations.integration_utils import default_logdir
 
 from hf_camib import CamibProcessor, CamibTrainer
 from hf_camib.training import run, trainer
@@ -105,9 +108,9 @@ def test_a_full_disk_leaves_the_earlier_checkpoint_and_other_runs_cannot_take_it
     assert_same_run(folder, expected)
 
 
-@pytest.mark.parametrize(("owner", "name", "call"), [(Trainer, "training_step", 20), (run, "score_run", 1)])
-def test_an_early_best_epoch_survives_a_stop_and_a_move(owner, name, call, reviews, quick, tmp_path, monkeypatch):
-    flags = ["train", "--dataset", reviews, *quick, "--num_train_epochs", "3", "--output_dir"]
+@pytest.fixture
+def best_first(reviews, quick, monkeypatch):
+    """A command whose first epoch of three scores best."""
     scores = {1: 0.9, 2: 0.5, 3: 0.6}
     evaluate = CamibTrainer.evaluation_loop
 
@@ -117,6 +120,20 @@ def test_an_early_best_epoch_survives_a_stop_and_a_move(owner, name, call, revie
         return output
 
     monkeypatch.setattr(CamibTrainer, "evaluation_loop", scripted)
+    return ["train", "--dataset", reviews, *quick, "--num_train_epochs", "3", "--output_dir"]
+
+
+def test_a_run_that_saves_no_checkpoint_still_keeps_its_best_epoch(best_first, tmp_path, monkeypatch):
+    command(*best_first, tmp_path / "saving")
+    monkeypatch.delattr(Trainer, "_save_checkpoint")
+    command(*best_first, tmp_path / "run", "--save_strategy", "no")
+    assert tiny.results_of(tmp_path / "run")["best_epoch"] == 1
+    assert_same_run(tmp_path / "run", tmp_path / "saving")
+
+
+@pytest.mark.parametrize(("owner", "name", "call"), [(Trainer, "training_step", 20), (run, "score_run", 1)])
+def test_an_early_best_epoch_survives_a_stop_and_a_move(owner, name, call, best_first, tmp_path, monkeypatch):
+    flags = best_first
     command(*flags, tmp_path / "unbroken")
     assert tiny.results_of(tmp_path / "unbroken")["best_epoch"] == 1
     fail_on_call(monkeypatch, owner, name, call)
@@ -148,3 +165,41 @@ def test_a_diverged_run_leaves_no_model(reviews, quick, tmp_path):
     with pytest.raises(SystemExit, match="loss is not finite, first in"):
         command("train", "--dataset", reviews, "--output_dir", tmp_path, *quick, "--head_learning_rate", "1e30")
     assert [path.name for path in tmp_path.iterdir()] == ["checkpoints"]
+
+
+def test_a_second_run_cannot_enter_a_folder_and_a_trackers_logs_survive(reviews, quick, tmp_path, monkeypatch):
+    arguments, refusals = ["train", "--dataset", reviews, "--output_dir", tmp_path, *quick], []
+
+    def meanwhile(callback, args, *unused, **kwargs):
+        logs = Path(args.output_dir, default_logdir())  # Where TensorBoard writes.
+        logs.mkdir(parents=True)
+        (logs / "events").write_text("curves")
+        with pytest.raises(SystemExit, match="Another run is writing") as error:
+            command(*arguments, "--overwrite", "--seed", "1")
+        refusals.append(error)
+
+    monkeypatch.setattr(run.LogEachEpoch, "on_train_begin", meanwhile)
+    command(*arguments)
+    assert refusals and tiny.results_of(tmp_path)["settings"]["seed"] == 42
+    assert [path.read_text() for path in tmp_path.glob("runs/*/events")] == ["curves"]
+    assert not list(tmp_path.glob(".*"))
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [(CamibTrainer, "_save"), (Trainer, "_save_optimizer_and_scheduler"), (run.saving, "save_checkpoint")],
+)
+def test_a_write_that_the_system_cuts_short_ends_in_one_message(owner, name, reviews, quick, tmp_path, monkeypatch):
+    write, limits = getattr(owner, name), resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def with_little_space(*args, **kwargs):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+        try:
+            return write(*args, **kwargs)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    monkeypatch.setattr(owner, name, with_little_space)
+    with pytest.raises(SystemExit, match=r"^Error: No space left to write [^\n]*repeat the command\.$"):
+        command("train", "--dataset", reviews, "--output_dir", tmp_path, *quick, "--num_train_epochs", "1")
+    assert not (tmp_path / "model.safetensors").exists()

@@ -1,12 +1,15 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from sklearn.metrics import accuracy_score, f1_score
 from transformers import AutoModelForSequenceClassification, pipeline
 
 from hf_camib import load_benchmark
+from hf_camib.data.arguments import DataArguments
+from hf_camib.data.loading import load_corpus
 from hf_camib.training.arguments import Settings
 from tests import tiny
 from tests.tiny import command, write_rows
@@ -23,6 +26,11 @@ def test_the_folder_holds_results_that_its_predictions_bear_out(trained):
     assert history[int(results["best_epoch"]) - 1] == max(history)
     assert {entry["epoch"] for entry in results["history"] if "loss_causal" in entry} >= {*range(1, len(history) + 1)}
     assert not (trained / "checkpoints").exists()
+    for part in ("validation", "test", "test_debiased", "baseline"):
+        assert all(
+            0 <= low <= results[part][name] <= high <= 1 for name, (low, high) in results["intervals"][part].items()
+        )
+    assert results["intervals"]["test"]["accuracy"][0] < 0.85
 
 
 def test_a_recipe_yields_to_the_settings_file_and_both_to_flags(tmp_path):
@@ -132,3 +140,74 @@ def test_three_real_modalities_train_and_predict_split_by_video(shared_data, eng
 def test_a_converted_benchmark_keeps_its_recipe(tmp_path):
     (tmp_path / "hf_camib_corpus.json").write_text('{"name": "mosei"}')
     assert Settings({"dataset": str(tmp_path)}).model.lambda1 == 1.0
+
+
+def test_text_that_the_backbone_cannot_read_stops_the_run(quick, tmp_path):
+    rows = [{"text": f"หนังเรื่องนี้{'ดี' * number} good", "label": number % 2} for number in range(30)]
+    with pytest.raises(SystemExit, match=r"cannot read 24 of the 24.*xlm-roberta"):
+        command(
+            "train", "--dataset", write_rows(tmp_path / "rows.jsonl", rows), "--output_dir", tmp_path / "run", *quick
+        )
+
+
+def test_shortcut_words_are_kept_from_the_model_and_remembered(quick, tmp_path):
+    rows = [row | {"text": row["text"] + " x" * row["label"]} for row in tiny.examples(60, (), longest=20)]
+    (tmp_path / "words.txt").write_text("X\n")
+    flags = ["--shortcut_words", tmp_path / "words.txt", "--no_debias", "--output_dir", tmp_path / "run", *quick]
+    command("train", "--dataset", write_rows(tmp_path / "rows.jsonl", rows), *flags)
+    planted, clean = pipeline("multimodal-sarcasm", model=str(tmp_path / "run"))(["a film x", "a film"])
+    assert planted["score"] == pytest.approx(clean["score"], abs=1e-6)
+    assert [word.lower() for word in tiny.results_of(tmp_path / "run")["settings"]["shortcut_words"]] == ["x"]
+
+
+def test_a_domain_column_stops_a_model_leaning_on_the_domain(tmp_path, capsys):
+    """One feature is the label with noise. The other is the domain, which agrees with it in 95% of training rows."""
+    random, rows = np.random.default_rng(0), []
+    for split, count, every in (("train", 400, 20), ("validation", 80, 2), ("test", 200, 2)):
+        for number in range(count):
+            label = number % 2
+            site = label ^ (number // 2 % every == 0)
+            features = [[label + random.normal(0, 0.45), site]]
+            rows.append({"visual": features, "label": label, "site": "ab"[site], "split": split})
+    flags = ["--dataset", write_rows(tmp_path / "rows.jsonl", rows), "--fusion_size", "16", "--no_debias"]
+    flags += ["--head_learning_rate", "5e-3", "--num_train_epochs", "4", "--batch_size", "50", "--disable_tqdm", "true"]
+    command("train", *flags, "--output_dir", tmp_path / "leaning")
+    command("train", *flags, "--output_dir", tmp_path / "run", "--domain_column", "site")
+    results = tiny.results_of(tmp_path / "run")
+    assert results["test"]["accuracy"] > tiny.results_of(tmp_path / "leaning")["test"]["accuracy"] + 0.1
+    by_pair = {}
+    for given, row in zip(rows[480:], tiny.read_csv(tmp_path / "run/predictions.csv"), strict=True):
+        by_pair.setdefault((given["site"], given["label"]), []).append(row["label"] == row["prediction"])
+    domains = results["domains"]["test"]
+    assert domains["worst_group_accuracy"] == pytest.approx(min(map(np.mean, by_pair.values())))
+    assert domains["scores"]["b"]["accuracy"] == pytest.approx(np.mean(by_pair["b", 0] + by_pair["b", 1]))
+    history = [log["eval_worst_group_accuracy"] for log in results["history"] if "eval_loss" in log]
+    assert results["domains"]["validation"]["worst_group_accuracy"] == max(history)
+    assert "loss_domain" in results["history"][0] and "Worst pair" in capsys.readouterr().out
+    assert pipeline("multimodal-humor", model=str(tmp_path / "run"))({"visual": [[1.5, 0]]})["label"] == "1"
+
+
+def test_scores_with_domains_keep_the_epoch_whose_worst_error_is_least(quick, tmp_path):
+    rows = [row | {"site": "ab"[n % 2]} for n, row in enumerate(tiny.examples(80, (), classes=None, longest=20))]
+    flags = ["--domain_column", "site", "--label_range", "-3", "3", "--no_debias", "--output_dir", tmp_path / "run"]
+    command("train", "--dataset", write_rows(tmp_path / "rows.jsonl", rows), *flags, *quick)
+    results = tiny.results_of(tmp_path / "run")
+    history = [log["eval_worst_group_mae"] for log in results["history"] if "eval_loss" in log]
+    assert results["domains"]["validation"]["worst_group_mae"] == pytest.approx(min(history), abs=1e-5) != max(history)
+
+
+@pytest.mark.parametrize(("launched", "expected"), [("no", "bf16"), ("fp16", "fp16")])
+def test_accelerates_precision_wins_over_the_default_for_a_gpu(launched, expected, monkeypatch, tmp_path):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", launched)
+    settings, corpus = Settings({}), load_corpus(DataArguments())
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
+    assert settings.training_arguments(corpus, tmp_path).mixed_precision == expected
+
+
+def test_a_path_with_backslashes_is_not_published(reviews, backbone, quick, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (lexicon := tmp_path / "private\\words.txt").parent.mkdir(exist_ok=True)
+    lexicon.write_text("good")
+    command("train", "--dataset", reviews, "--output_dir", "run", *quick, "--tfcd_lexicon", "private\\words.txt")
+    assert tiny.results_of(tmp_path / "run")["settings"]["tfcd_lexicon"] == "words.txt"

@@ -1,7 +1,10 @@
 import copy
+import inspect
+import json
 from functools import partial
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -11,6 +14,7 @@ from transformers import Trainer, TrainerCallback
 from hf_camib import CamibForSequenceClassification, CamibTrainer, InputError, speedups
 from hf_camib.runtime.errors import NonFiniteLossError
 from hf_camib.training.callbacks import EarlyStopping
+from hf_camib.training.touched_rows import training_touched_rows
 from tests import tiny
 
 TABLE = "camib.text_model.embeddings.word_embeddings.weight"
@@ -231,3 +235,92 @@ def test_a_label_that_the_model_does_not_have_names_its_row(tmp_path):
     model, processor = tiny.model_and_processor(rows)
     with pytest.raises(InputError, match=r"Input 2.*not 2"):
         CamibTrainer(model, tiny.training_arguments(tmp_path), processing_class=processor, train_dataset=rows)
+
+
+def test_each_private_method_that_we_override_is_still_the_trainers():
+    own = {"_encode", "_manifest_of_the_datasets", "_balance_domains", "_check_can_train", "_removing_no_checkpoints"}
+    private = {name for name in vars(CamibTrainer) if name.startswith("_") and not name.startswith("__")} - own
+    assert "_save_checkpoint" in private
+    for name in private:
+        assert f"self.{name}(" in inspect.getsource(Trainer), name
+        ours, stock = (list(inspect.signature(getattr(one, name)).parameters) for one in (CamibTrainer, Trainer))
+        assert ours == stock or "kwargs" in ours, name
+
+
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_a_users_loss_sees_the_latents_and_is_the_one_that_trains(accumulation, tmp_path):
+    def own_loss(outputs, labels, num_items_in_batch):
+        extra = outputs.causal.sum(1) * labels + outputs.shortcut.square().sum(1)
+        extra += outputs.modality_latents["visual"].mean[:, 0, 0]
+        return (outputs.loss_terms["total"] + extra).sum() / num_items_in_batch
+
+    rows = tiny.examples(8)
+    expected, processor = tiny.model_and_processor(rows, variant="no_ib", num_interventions=0)
+    model, batch = copy.deepcopy(expected), processor(rows)
+    own_loss(expected.train()(**batch, output_latents=True), batch["labels"], 8).backward()
+    torch.optim.SGD(expected.parameters(), lr=0.1).step()
+    sizes = {"per_device_train_batch_size": 8 // accumulation, "gradient_accumulation_steps": accumulation}
+    arguments = tiny.training_arguments(tmp_path, optim="sgd", learning_rate=0.1, max_grad_norm=0, **sizes)
+    trainer = CamibTrainer(model, arguments, processing_class=processor, train_dataset=rows, compute_loss_func=own_loss)
+    trainer.train()
+    assert_same_weights(model, expected, atol=1e-5)
+    after = own_loss(model.eval()(**batch, output_latents=True), batch["labels"], 8)
+    assert trainer.evaluate(rows)["eval_loss"] == pytest.approx(after.item(), rel=1e-4)
+
+
+def test_a_data_frame_trains_as_its_rows_do(tmp_path):
+    rows = tiny.examples(8, ())
+    expected, processor = tiny.model_and_processor(rows, id2label={0: "no", 1: "yes"})
+    model, frame = copy.deepcopy(expected), pd.DataFrame(rows).assign(source="web", context=np.nan)
+    frame["label"] = frame["label"].map({0: "no", 1: "yes"})
+    for one, data in ((expected, rows), (model, frame)):
+        trainer = CamibTrainer(
+            one, tiny.training_arguments(tmp_path), processing_class=processor, train_dataset=data, eval_dataset=data
+        )
+        trainer.train()
+    assert_same_weights(model, expected)
+    assert trainer.evaluate(frame)["eval_loss"] == trainer.evaluate()["eval_loss"]
+    assert trainer.predict(frame.drop(columns="label")).predictions.shape == (8, 2)
+
+
+def test_each_pair_of_class_and_domain_gets_the_same_total_weight(tmp_path):
+    rows = [row | {"domain": "rare" if number < 3 else "usual"} for number, row in enumerate(tiny.examples(16))]
+    model, processor = tiny.model_and_processor(rows, num_domains=2)
+    batches = []
+    model.register_forward_pre_hook(lambda module, args, kwargs: batches.append(kwargs), with_kwargs=True)
+    arguments = tiny.training_arguments(tmp_path, per_device_train_batch_size=16)
+    CamibTrainer(model, arguments, processing_class=processor, train_dataset=rows).train()
+    (batch,) = batches
+    totals = torch.bincount(2 * batch["labels"] + batch["domain_labels"], batch["sample_weights"])
+    assert totals.tolist() == pytest.approx([4] * 4)
+
+
+def test_one_example_a_device_is_refused_only_where_it_would_silence_the_intervention(tmp_path):
+    rows, arguments = tiny.examples(2), tiny.training_arguments(tmp_path, per_device_train_batch_size=1)
+    model, processor = tiny.model_and_processor(rows)
+    with pytest.raises(InputError, match="--batch_size 2 or more"):
+        CamibTrainer(model, arguments, processing_class=processor, train_dataset=rows).train()
+    model, _ = tiny.model_and_processor(rows, variant="no_intv")
+    assert CamibTrainer(model, arguments, processing_class=processor, train_dataset=rows).train().global_step == 2
+
+
+def test_the_touched_rows_follow_a_late_move_of_the_model():
+    model, _ = tiny.model_and_processor(tiny.examples(2))
+    with training_touched_rows(model, [5, 6]):
+        model.double()
+        model.get_input_embeddings().rows.data.fill_(1)
+    table = model.get_input_embeddings().weight
+    assert table.dtype == torch.float64 and table[5].eq(1).all() and not table[7].eq(1).any()
+    with training_touched_rows(model, [5, 6]):
+        stand_in = model.get_input_embeddings()
+        moved = copy.deepcopy(stand_in).to("meta")
+    assert moved(torch.zeros(1, 3, dtype=torch.long, device="meta")).is_meta and moved.whole.is_meta
+
+
+def test_a_training_checkpoint_of_an_earlier_format_is_not_resumed_in_part(tmp_path):
+    rows = tiny.examples(2)
+    model, processor = tiny.model_and_processor(rows)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "camib", "format_version": 1}))
+    trainer = CamibTrainer(model, tiny.training_arguments(tmp_path), processing_class=processor, train_dataset=rows)
+    with pytest.raises(InputError, match="another release"):
+        trainer.train(str(tmp_path))
