@@ -186,7 +186,7 @@ def test_sound_needs_no_text_and_a_feature_column_may_sit_beside_it(modalities, 
     command("train", "--dataset", table, *flags, "--output_dir", run, *TEXT_FREE)
     results = tiny.results_of(run)
     assert (results["settings"]["modalities"], results["test"]["accuracy"]) == (modalities, 1)
-    assert not list(run.glob("tokenizer*")) and [path.name for path in run.glob("extractors/*")] == ["speech_backbone"]
+    assert not list(run.glob("tokenizer*")) and [path.name for path in run.glob("extractors/*/")] == ["speech_backbone"]
     capsys.readouterr()
     command("evaluate", run, table)
     assert json.loads(capsys.readouterr().out)["model"] == pytest.approx(results["test"], abs=1e-4)

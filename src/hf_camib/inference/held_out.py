@@ -40,10 +40,6 @@ def rows_for(
     model: Any, data: DataArguments, split: str | None, labelled: bool, labels: Labels | None = None
 ) -> Iterator[Row]:
     """All rows, or those that may count as `split`. `labels` are for a model whose config has none."""
-    if not hasattr(model, "config"):
-        from types import SimpleNamespace
-
-        model = SimpleNamespace(config=model, name_or_path=model.name_or_path)
     labels = (labels or model.config.labels) if labelled else None
     manifest, record = manifest_of(model), getattr(model.config, "record", None) or {}
     options = manifest.options or record.get("settings", {})

@@ -57,7 +57,6 @@ class CamibTrainer(Trainer):
     """
 
     model: CamibForSequenceClassification
-    processing_class: CamibProcessor
     train_dataset: Any
 
     def __init__(
@@ -84,9 +83,10 @@ class CamibTrainer(Trainer):
         _make_safe(args)
         kwargs.setdefault("data_collator", processing_class.collate)
         kwargs.setdefault("compute_metrics", partial(_metrics, labels=model.config.labels))
-        self.model, self.processing_class = model, processing_class.to(args.device)
+        self.model, self.processor = model, processing_class.to(args.device)
         encoded = {"train_dataset": self._encode(train_dataset), "eval_dataset": self._encode(eval_dataset)}
-        super().__init__(model, args, processing_class=processing_class, **encoded, **kwargs)
+        with_tokenizer = processing_class if model.config.reads_text else None  # The stock loop insists on one.
+        super().__init__(model, args, processing_class=with_tokenizer, **encoded, **kwargs)
         self.head_learning_rate, self.lora_rank = head_learning_rate, lora_rank
         self._manifest = manifest or self._manifest_of_the_datasets()
         self._has_own_optimizer = self.optimizer is None
@@ -102,7 +102,7 @@ class CamibTrainer(Trainer):
             return {name: self._encode(part) for name, part in dataset.items()}
         encoded = EncodedDataset()
         for examples in windows(each_example(dataset, self.model.config.labels), _ENCODING_WINDOW, footprint):
-            encoded += self.processing_class.encode(examples, cache=True)
+            encoded += self.processor.encode(examples, cache=True)
             encoded.row_keys += map(row_key, examples)
             encoded.domains += (str(example.get("domain", "")) for example in examples)
         return encoded
@@ -260,7 +260,7 @@ class CamibTrainer(Trainer):
         if self.args.should_save:
             folder = str(output_dir or self.args.output_dir)
             self.model.save_pretrained(folder, state_dict=state_dict)
-            self.processing_class.save_pretrained(folder)
+            self.processor.save_pretrained(folder)
             manifest_of(self.model).save(folder)
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
@@ -303,7 +303,7 @@ class CamibTrainer(Trainer):
             return None
         return saving.publish(
             self.model,
-            self.processing_class,
+            self.processor,
             repo_id_of(self.args),
             private=self.args.hub_private_repo,
             token=token or self.args.hub_token,
