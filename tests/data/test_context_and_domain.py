@@ -74,5 +74,10 @@ def test_a_benchmark_offers_its_fields_as_domains(tmp_path):
     assert {row["id"]: row["domain"] for rows in corpus.splits.values() for row in rows} == shows
     with pytest.raises(InputError, match=r"no 'sex' for --domain_column\. It has group, show"):
         load_corpus(DataArguments(dataset="mustard", data_dir=tmp_path, domain_column="sex"))
-    with pytest.raises(InputError, match="has its own context"):
-        load_corpus(DataArguments(dataset="mustard", data_dir=tmp_path, context_turns=1))
+
+
+def test_a_benchmarks_own_context_is_kept(tmp_path, said):
+    layouts.write_mustard(layouts.utterances(), tmp_path)
+    plain, asked = (load_corpus(DataArguments(dataset="mustard", data_dir=tmp_path, context_turns=n)) for n in (0, 1))
+    assert asked.splits["train"]["context"][:] == plain.splits["train"]["context"][:]
+    assert "--context_turns does nothing here, since mustard has its own context" in said.text

@@ -31,6 +31,7 @@ def mapped(folder, cells, labels, column="label", **options):
         ("yes|no", {}, ("no", "yes"), [1, 0], None),
         ("funny|not funny|Not_Funny", {}, ("not funny", "funny"), [1, 0, 0], "humor"),
         ("sarcastic.|sincere|'Sarcastic'|sarcastic", {}, ("sincere", "sarcastic"), [1, 0, 1, 1], "sarcasm"),
+        ("ｙｅｓ|no|yes", {"column": "ｌａｂｅｌ"}, ("no", "yes"), [1, 0, 1], None),
         ("A+|A|A-", {}, ("A", "A+", "A-"), [1, 0, 2], None),
         ("ironic|literal", {}, ("literal", "ironic"), [1, 0], "sarcasm"),
         ("hate|non-hate", {}, ("non-hate", "hate"), [1, 0], None),
@@ -74,6 +75,7 @@ def test_scores(tmp_path, cells, settings, bounds, values):
         ("+|-", {}, "row 3: the label '-' could mean negative or no label"),
         ("300|1,250|40", {"problem_type": "regression"}, "row 3: the comma in '1,250' could mark thousands"),
         ("0.5|−2,125", {}, "row 3: the comma"),
+        ("0,5|2.125", {}, "row 3: the point"),
         ("1|1", {}, "same label"),
         ("1|6", {"label_range": [1, 5]}, "row 3: the score 6 is outside"),
         ("good|bad", {"problem_type": "regression"}, "row 2: the label 'good' is not a number"),
@@ -146,7 +148,7 @@ def test_a_rare_class_is_kept(tmp_path):
 
 
 def test_rows_with_no_label_are_counted_and_left_out(tmp_path, said):
-    source = table(tmp_path, "yes||no|N/A", repeats=10)
+    source = table(tmp_path, "yes||no|N/A|yes|#REF!|no|?", repeats=5)
     corpus = load_table_corpus(source, TableOptions())
     texts = {text for rows in corpus.splits.values() for text in rows["text"]}
     assert texts == {f"text {row}" for row in range(0, 40, 2)}

@@ -15,6 +15,7 @@ from hf_camib.data.demo import load_demo
 from hf_camib.data.tables import Row, TableOptions, load_table_corpus
 from hf_camib.example import Labels, each_example
 from hf_camib.runtime.errors import InputError
+from hf_camib.runtime.logging import logger
 
 SEGMENT_ID = re.compile(r"(.+)\[(\d+)\](?:#\d+)?")
 _NAMED = ("demo", *BENCHMARKS)
@@ -35,8 +36,8 @@ def load_corpus(
         corpus = load_demo() if data.dataset == "demo" else parquet.read_corpus(Path(data.dataset))
     if task and corpus.task not in (None, task):
         raise InputError(f"{corpus.name} is labelled for {corpus.task}, not {task}. Leave out --task.")
-    if data.context_turns:
-        corpus = _with_column(corpus, "context", _segment_contexts(corpus, data.context_turns))
+    if data.context_turns and (contexts := _segment_contexts(corpus, data.context_turns)):
+        corpus = _with_column(corpus, "context", contexts)
     if data.domain_column:
         corpus = _with_column(corpus, "domain", _domains(corpus, data.domain_column))
     return corpus
@@ -50,7 +51,9 @@ def _segment_contexts(corpus: Corpus, turns: int) -> dict[str, Any]:
         segments = [found for name in ids if (found := SEGMENT_ID.fullmatch(name))]
         if len(segments) < len(ids) or "context" in rows.column_names:
             reason = "has its own context" if "context" in rows.column_names else "does not number its segments"
-            raise InputError(f"--context_turns does not apply, since {corpus.name} {reason}. Leave it out.")
+            # No error, since a model that was trained with the flag brings it to any data that it is scored on.
+            logger.warning(f"--context_turns does nothing here, since {corpus.name} {reason}.")
+            return {}
         videos, order = [found[1] for found in segments], [int(found[2]) for found in segments]
         contexts.update(zip(ids, preceding_turns(rows["text"][:], videos, order, turns), strict=True))
     return contexts

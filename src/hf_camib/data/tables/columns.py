@@ -1,6 +1,7 @@
 """Which of a table's columns holds which part of an example."""
 
 import re
+import unicodedata
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -52,7 +53,7 @@ class UnlabelledError(InputError):
 
 def plain_name(name: object) -> str:
     """`Is Sarcastic?`, `is-sarcastic` and `IS_SARCASTIC` are one name."""
-    return re.sub(r"[\W_]+", "_", str(name).casefold()).strip("_")
+    return re.sub(r"[\W_]+", "_", unicodedata.normalize("NFKC", str(name)).casefold()).strip("_")
 
 
 def header_names(options: TableOptions) -> set[str]:

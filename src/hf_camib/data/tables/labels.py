@@ -16,7 +16,7 @@ LabelKey = float | str
 # With the booleans that spreadsheets write in the commonest other languages.
 YES = {1.0, "true", "t", "yes", "y", "wahr", "vrai", "verdadero", "vero", "verdadeiro", "waar", "ja", "oui"}
 NO = {0.0, -1.0, "false", "f", "no", "n", "falsch", "faux", "falso", "onwaar", "nein", "non"}
-NO_LABEL = {"na", "n/a", "#n/a", "nan", "null", "?"}
+NO_LABEL = {"na", "n/a", "#n/a", "nan", "null", "?", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"}
 NEGATION = re.compile(r"(?:is_)?(?:not|non|no|un)_?(.+)")
 TASK_WORDS = {
     **dict.fromkeys(("sarcasm", "sarcastic", "sarc", "irony", "ironic"), "sarcasm"),
@@ -27,8 +27,8 @@ TASK_WORDS = {
 
 def spelling(cell: Any) -> str:
     """A label's word, without the full stop, comma or quotation marks that a slip of the hand left round it."""
-    bare = str(cell).strip().strip("\"'").rstrip(".,;")
-    return bare if any(map(str.isalpha, bare)) else str(cell).strip()
+    text = unicodedata.normalize("NFKC", str(cell)).strip()
+    return text.strip("\"'").rstrip(".,;") if any(map(str.isalpha, text)) else text
 
 
 def label_key(cell: Any) -> LabelKey:
@@ -36,7 +36,7 @@ def label_key(cell: Any) -> LabelKey:
     number = as_number(cell)
     if number is not None:
         return number + 0.0  # Turns -0.0 into 0.0.
-    return re.sub(r"[\s_]+|(?<=\w)-(?=\w)", " ", unicodedata.normalize("NFKC", spelling(cell)).casefold()).strip()
+    return re.sub(r"[\s_]+|(?<=\w)-(?=\w)", " ", spelling(cell).casefold()).strip()
 
 
 def shown(key: LabelKey) -> str:

@@ -21,7 +21,8 @@ from hf_camib.runtime.logging import logger
 
 # Rows of JSON may each leave keys out, so the columns are chosen from this many.
 COLUMN_SAMPLE_ROWS = 100
-THOUSANDS = re.compile(r"[+\N{MINUS SIGN}-]?[1-9]\d{0,2},\d{3}")
+THOUSANDS = re.compile(r"[+\N{MINUS SIGN}-]?[1-9]\d{0,2}[.,]\d{3}")
+MARKS = {",": "comma", ".": "point"}
 
 
 @dataclass(frozen=True)
@@ -187,18 +188,19 @@ def _entries(source: TableSet, table: Table, options: TableOptions, ignored: Col
 
 
 def _with_clear_commas(entries: Iterable[Entry]) -> Iterator[Entry]:
-    """`1,250` is 1.25 only in a table where another number, such as `0,5`, shows that commas mark decimals."""
-    doubtful, marks_decimals = None, False
+    """`1,250` is 1.25 only where a number such as `0,5` shows that commas mark decimals; `1.250` is then in doubt."""
+    doubtful: dict[str, str] = {}
+    decimal_marks = set()
     for entry in entries:
         for cell in (entry.cells.get(entry.columns[role]) for role in entry.columns.keys() & {"label", "start", "end"}):
-            if isinstance(cell, str) and "," in cell and as_number(cell) is not None:
+            if isinstance(cell, str) and (mark := re.search("[.,]", cell)) and as_number(cell) is not None:
                 if THOUSANDS.fullmatch(cell.strip()):
-                    doubtful = doubtful or f"{entry.where}: the comma in {cell!r}"
+                    doubtful.setdefault(mark[0], f"{entry.where}: the {MARKS[mark[0]]} in {cell!r}")
                 else:
-                    marks_decimals = True
+                    decimal_marks.add(mark[0])
         yield entry
-    if doubtful and not marks_decimals:
-        raise InputError(f"{doubtful} could mark thousands or decimals. Write it as in 1250 or as in 1.25.")
+    for unclear in doubtful.keys() - (decimal_marks or {"."}):
+        raise InputError(f"{doubtful[unclear]} could mark thousands or decimals. Write it as in 1250 or as in 1.25.")
 
 
 def _split_named(cell: Any, where: str) -> str:
