@@ -1,10 +1,11 @@
 """What is known about each benchmark: its labels, layouts, addresses and makers."""
 
 from dataclasses import dataclass
+from functools import partial
 
-from hf_camib.data.benchmarks import bundles, mmsa, mmsd, mustard, sdk, ur_funny, word_rows
+from hf_camib.data.benchmarks import mmsa, mmsd, mustard, pickled, sdk, ur_funny
 from hf_camib.data.benchmarks.downloads import HubFolder, WebFile
-from hf_camib.data.benchmarks.layout import Finder
+from hf_camib.data.benchmarks.layout import Finder, single_files
 from hf_camib.example import HUMOR_CLASSES, SARCASM_CLASSES, SENTIMENT_SCORES, Labels
 
 
@@ -27,10 +28,12 @@ class Benchmark:
 DRIVE = "https://drive.google.com/uc?id="
 MUSTARD_DATA = "https://raw.githubusercontent.com/soujanyaporia/MUStARD/master/data"
 MMSD_REPO, MMSD_REVISION = "coderchen01/MMSD2.0", "5b39e5b844accf2331d1738a3d91d4cb59005a50"
+RENAMED_BUNDLES = single_files(pickled.read_bundle, "*.pkl", "*.pickle")
 RIGHTS = "The underlying {} belong to their owners; see the makers' terms before sharing them."
 
 
 def _sentiment(name: str, makers: str, drive_id: str, rows: int, sibling: str) -> Benchmark:
+    bundles = single_files(pickled.read_bundle, f"{name}.pkl", "aligned_50.pkl", "unaligned_50.pkl")
     return Benchmark(
         task="sentiment",
         labels=SENTIMENT_SCORES,
@@ -38,8 +41,8 @@ def _sentiment(name: str, makers: str, drive_id: str, rows: int, sibling: str) -
         home="https://github.com/WasifurRahman/BERT_multimodal_transformer",
         expects=f"{name}.pkl, aligned_50.pkl, unaligned_50.pkl, train.pkl with dev.pkl and test.pkl, .csd files or "
         "label.csv",
-        finders=(bundles.find_named, word_rows.find_misa, sdk.find, mmsa.find_label_table),
-        last_resorts=(bundles.find_renamed, mmsa.find_renamed_table),
+        finders=(bundles, pickled.find_misa, sdk.find, single_files(mmsa.read_label_table, "label.csv")),
+        last_resorts=(RENAMED_BUNDLES, single_files(mmsa.read_label_table, "*.[ct]sv")),
         downloads=(WebFile(f"{name}.pkl", DRIVE + drive_id),),
         rows=rows,
         sibling=sibling,
@@ -57,9 +60,9 @@ BENCHMARKS = {
         home="https://msa-clue.wixsite.com/clue",
         expects="train.pkl, dev.pkl and test_OOD.pkl, in split_dataset_2/ or, with --subset 7class, in "
         "split_dataset_7classes_1/",
-        finders=(word_rows.find_clue,),
+        finders=(pickled.find_clue,),
         sibling="mosei",
-        subsets=tuple(word_rows.CLUE_FOLDERS),
+        subsets=tuple(pickled.CLUE_FOLDERS),
     ),
     "ur_funny": Benchmark(
         task="humor",
@@ -67,8 +70,8 @@ BENCHMARKS = {
         credit=f"UR-FUNNY, collected and labelled by Hasan et al. (2019). {RIGHTS.format('TED talks')}",
         home="https://github.com/ROC-HCI/UR-FUNNY",
         expects="ur_funny.pkl, data_folds.pkl with the *_sdk.pkl files, or urfunny_dataset_*.json",
-        finders=(bundles.find_named, ur_funny.find_pickles, ur_funny.find_json),
-        last_resorts=(bundles.find_renamed,),
+        finders=(single_files(pickled.read_bundle, "ur_funny.pkl"), ur_funny.find_pickles, ur_funny.find_json),
+        last_resorts=(RENAMED_BUNDLES,),
         downloads=(WebFile("ur_funny.pkl", "https://www.dropbox.com/s/5y8q52vj3jklwmm/ur_funny.pkl?dl=1"),),
         rows=9588,
         sibling="mustard",
@@ -79,8 +82,8 @@ BENCHMARKS = {
         credit=f"MUStARD, collected and labelled by Castro et al. (2019). {RIGHTS.format('television shows')}",
         home="https://github.com/soujanyaporia/MUStARD",
         expects="mustard.pkl, or sarcasm_data.json with split_indices.p",
-        finders=(mustard.find_hkt, mustard.find),
-        last_resorts=(mustard.find_renamed_hkt,),
+        finders=(partial(mustard.under_folds, single_files(pickled.read_bundle, "mustard.pkl")), mustard.find),
+        last_resorts=(partial(mustard.under_folds, RENAMED_BUNDLES),),
         downloads=(
             WebFile("mustard.pkl", "https://www.dropbox.com/s/w566pkeo63odcj5/mustard.pkl?dl=1"),
             WebFile(mustard.TEXT, f"{MUSTARD_DATA}/{mustard.TEXT}"),

@@ -1,10 +1,10 @@
 """What each layout provides, a finder and a reader, and the checks and repairs that they share."""
 
-import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +40,16 @@ class BenchmarkCopy:
 Finder = Callable[[Path, Request], Iterable[BenchmarkCopy]]
 
 
+def single_files(read: Callable[[Path, Request, Tally], Rows], *patterns: str) -> Finder:
+    """The finder of a layout that is one file."""
+    return lambda folder, request: (
+        BenchmarkCopy([path], partial(read, path, request))
+        for pattern in patterns
+        for path in sorted(folder.glob(pattern))
+        if path.is_file()
+    )
+
+
 def existing_files(folder: Path, *names: str) -> list[Path]:
     return [folder / name for name in names if (folder / name).is_file()]
 
@@ -72,10 +82,6 @@ def layout_errors(path: Path, layout: str, row: object = None) -> Iterator[None]
         place = path if row is None else f"{path}, row {row}"
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise InputError(f"{place} is not in {layout}'s layout: {cause}. Use the file as it was published.") from error
-
-
-def load_json(path: Path) -> Any:
-    return json.loads(path.read_bytes())
 
 
 def as_text(value: Any) -> str:

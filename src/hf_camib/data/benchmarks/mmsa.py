@@ -1,7 +1,6 @@
 """MMSA's files: label.csv, and the columns of aligned_50.pkl and unaligned_50.pkl."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +8,10 @@ import huggingface_hub
 import numpy as np
 
 from hf_camib.data.benchmarks.layout import (
-    BenchmarkCopy,
     Request,
     Rows,
     as_score,
     as_text,
-    existing_files,
     layout_errors,
     segment,
 )
@@ -25,16 +22,6 @@ from hf_camib.example import Example
 from hf_camib.runtime.errors import InputError
 
 BERT = "google-bert/bert-base-uncased"
-
-
-def find_label_table(folder: Path, request: Request) -> Iterator[BenchmarkCopy]:
-    for path in existing_files(folder, "label.csv"):
-        yield BenchmarkCopy([path], partial(read_label_table, path, request))
-
-
-def find_renamed_table(folder: Path, request: Request) -> Iterator[BenchmarkCopy]:
-    for path in sorted(folder.glob("*.[ct]sv")):
-        yield BenchmarkCopy([path], partial(read_label_table, path, request))
 
 
 def read_label_table(path: Path, request: Request, tally: Tally) -> Rows:

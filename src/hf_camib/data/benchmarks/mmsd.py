@@ -1,6 +1,7 @@
 """MMSD's text lists, and MMSD2.0 as JSON or as the Hub's Parquet files."""
 
 import ast
+import json
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -15,7 +16,6 @@ from hf_camib.data.benchmarks.layout import (
     existing_files,
     files_by_split,
     layout_errors,
-    load_json,
     media_by_id,
 )
 from hf_camib.data.corpus import Tally
@@ -34,12 +34,12 @@ Posts = Callable[[Path, Tally], Iterator[Example]]
 
 
 def find_lists(folder: Path, request: Request) -> Iterator[BenchmarkCopy]:
-    yield from _source({path: LISTS[path.name] for path in existing_files(folder, *LISTS)}, _listed_posts, folder)
+    yield from _copy({path: LISTS[path.name] for path in existing_files(folder, *LISTS)}, _listed_posts, folder)
 
 
 def find_json(folder: Path, request: Request) -> Iterator[BenchmarkCopy]:
     if folder.name == JSON_FOLDERS[request.name] or folder.name not in JSON_FOLDERS.values():
-        yield from _source(files_by_split(folder, "{}.json"), _json_posts, folder)
+        yield from _copy(files_by_split(folder, "{}.json"), _json_posts, folder)
 
 
 def find_parquet(folder: Path, request: Request) -> Iterator[BenchmarkCopy]:
@@ -47,10 +47,10 @@ def find_parquet(folder: Path, request: Request) -> Iterator[BenchmarkCopy]:
         shards = {
             path: split for name, split in SPLIT_NAMES.items() for path in sorted(folder.glob(f"{name}-*.parquet"))
         }
-        yield from _source(shards, _parquet_posts, folder)
+        yield from _copy(shards, _parquet_posts, folder)
 
 
-def _source(splits: Mapping[Path, str], posts: Posts, folder: Path) -> Iterator[BenchmarkCopy]:
+def _copy(splits: Mapping[Path, str], posts: Posts, folder: Path) -> Iterator[BenchmarkCopy]:
     if splits:
         pictures = media_by_id(".jpg", folder / "dataset_image", folder.parent / "dataset_image")
         yield BenchmarkCopy(list(splits), partial(_read, splits, posts, pictures), media=pictures)
@@ -84,7 +84,7 @@ def _listed_posts(path: Path, tally: Tally) -> Iterator[Example]:
 
 
 def _json_posts(path: Path, tally: Tally) -> Iterator[Example]:
-    for number, row in enumerate(load_json(path), 1):
+    for number, row in enumerate(json.loads(path.read_bytes()), 1):
         with layout_errors(path, "MMSD2.0", number):
             post = _post(row["image_id"], row["text"], row["label"])
         yield post

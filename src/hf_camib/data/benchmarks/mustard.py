@@ -1,5 +1,6 @@
 """MUStARD: its text, folds, clips and feature files, and HKT's features under the same folds."""
 
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
@@ -8,17 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from hf_camib.data.benchmarks import bundles
 from hf_camib.data.benchmarks.layout import (
     SPLIT_SEED,
     BenchmarkCopy,
+    Finder,
     Request,
     Rows,
     as_class,
     as_text,
     existing_files,
     layout_errors,
-    load_json,
     media_by_id,
 )
 from hf_camib.data.corpus import Tally
@@ -39,20 +39,12 @@ def find(folder: Path, request: Request) -> Iterator[BenchmarkCopy]:
         yield BenchmarkCopy(files, partial(_read, folder, clips, request), media=clips, made_split=True)
 
 
-def find_hkt(folder: Path, request: Request) -> Iterator[BenchmarkCopy]:
-    yield from (_under_folds(copy, request) for copy in bundles.find_named(folder, request))
-
-
-def find_renamed_hkt(folder: Path, request: Request) -> Iterator[BenchmarkCopy]:
-    yield from (_under_folds(copy, request) for copy in bundles.find_renamed(folder, request))
-
-
-def _under_folds(copy: BenchmarkCopy, request: Request) -> BenchmarkCopy:
+def under_folds(find_hkt: Finder, folder: Path, request: Request) -> Iterator[BenchmarkCopy]:
     """HKT's file keeps its own split unless another is asked for."""
-    if request.fold is None and request.subset is None:
-        return copy
-    files = [*copy.files, *existing_files(copy.files[0].parent, TEXT, FOLDS)]
-    return BenchmarkCopy(files, partial(_read_hkt, copy, request), made_split=True)
+    for copy in find_hkt(folder, request):
+        files = [*copy.files, *existing_files(folder, TEXT, FOLDS)]
+        is_asked = request.fold is not None or request.subset is not None
+        yield BenchmarkCopy(files, partial(_read_hkt, copy, request), made_split=True) if is_asked else copy
 
 
 def _read(folder: Path, clips: Mapping[str, str], request: Request, tally: Tally) -> Rows:
@@ -89,7 +81,9 @@ def _read_hkt(copy: BenchmarkCopy, request: Request, tally: Tally) -> Rows:
 
 def _split_text(folder: Path, request: Request) -> dict[str, tuple[str, Any]]:
     with layout_errors(folder / TEXT, "MUStARD"):
-        examples = [_example(folder / TEXT, name, row) for name, row in load_json(folder / TEXT).items()]
+        examples = [
+            _example(folder / TEXT, name, row) for name, row in json.loads((folder / TEXT).read_bytes()).items()
+        ]
     if request.subset:
         tested = {place for place, example in enumerate(examples) if example["group"] == HELD_OUT_SHOW}
     else:

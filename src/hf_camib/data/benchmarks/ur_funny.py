@@ -1,5 +1,6 @@
 """UR-FUNNY version 2: its own pickles, and the JSON copy of its text."""
 
+import json
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -15,7 +16,6 @@ from hf_camib.data.benchmarks.layout import (
     existing_files,
     files_by_split,
     layout_errors,
-    load_json,
 )
 from hf_camib.data.corpus import Tally
 from hf_camib.data.parsing import SPLIT_NAMES
@@ -40,7 +40,7 @@ def find_json(folder: Path, request: Request) -> Iterator[BenchmarkCopy]:
 def _read_json(splits: Mapping[Path, str], tally: Tally) -> Rows:
     for path, split in splits.items():
         with layout_errors(path, "UR-FUNNY"):
-            rows = load_json(path).items()
+            rows = json.loads(path.read_bytes()).items()
         for name, row in rows:
             with layout_errors(path, "UR-FUNNY", name):
                 *context, text = (" ".join(words) for words in _sentences(row))

@@ -50,14 +50,8 @@ def open_source(source: str, options: TableOptions) -> TableSet:
 
 
 def _file_table(path: Path, name: str, split: str | None, options: TableOptions) -> Table:
-    return Table(
-        name,
-        partial(read_records, path, options),
-        partial(read_class_names, path),
-        split,
-        path.absolute().parent,
-        path.absolute(),
-    )
+    path = path.absolute()
+    return Table(name, partial(read_records, path, options), partial(read_class_names, path), split, path.parent, path)
 
 
 def _split_in(name: str) -> str | None:

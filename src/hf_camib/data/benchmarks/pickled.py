@@ -1,4 +1,4 @@
-"""Pickles that list one tuple an utterance: MAG-BERT, ITHP and MIB; MISA and CLUE; HKT."""
+"""Pickles that list one tuple an utterance (MAG-BERT, ITHP, MIB, MISA, CLUE, HKT), or bundle every split."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -18,11 +18,14 @@ from hf_camib.data.benchmarks.layout import (
     files_by_split,
     layout_errors,
 )
+from hf_camib.data.benchmarks.mmsa import read_mmsa_split
 from hf_camib.data.corpus import Tally
+from hf_camib.data.parsing import SPLIT_NAMES
 from hf_camib.data.pickles import load_pickle
 from hf_camib.example import Example
 from hf_camib.runtime.errors import InputError
 
+HKT_BENCHMARKS = ("ur_funny", "mustard")
 CLUE_FOLDERS = {"2class": "split_dataset_2", "7class": "split_dataset_7classes_1"}
 
 
@@ -46,7 +49,7 @@ def find_clue(folder: Path, request: Request) -> Iterator[BenchmarkCopy]:
 
 def _read_split_files(splits: Mapping[Path, str], tally: Tally) -> Rows:
     for path, split in splits.items():
-        yield from read_sentiment_rows(load_pickle(path), path, split, tally)
+        yield from _sentiment_rows(load_pickle(path), path, split, tally)
 
 
 def _read_clue(splits: Mapping[Path, str], iid_path: Path, tally: Tally) -> Rows:
@@ -64,7 +67,7 @@ def _read_clue(splits: Mapping[Path, str], iid_path: Path, tally: Tally) -> Rows
             yield from iid
 
 
-def read_sentiment_rows(rows: Sequence[Any], path: Path, split: str, tally: Tally) -> Rows:
+def _sentiment_rows(rows: Sequence[Any], path: Path, split: str, tally: Tally) -> Rows:
     if not isinstance(rows, list | tuple):
         raise InputError(f"{path} should hold a list of utterances, but holds a {type(rows).__name__}.")
     for number, row in enumerate(rows, 1):
@@ -81,7 +84,7 @@ def read_sentiment_rows(rows: Sequence[Any], path: Path, split: str, tally: Tall
         yield split, example
 
 
-def read_hkt_rows(rows: Sequence[Any], path: Path, split: str, tally: Tally) -> Rows:
+def _hkt_rows(rows: Sequence[Any], path: Path, split: str, tally: Tally) -> Rows:
     for number, row in enumerate(rows, 1):
         with layout_errors(path, "HKT", f"{number} of {split}"):
             (text, visual, acoustic, _), (sentences, context_visual, context_acoustic, _), name, label = row
@@ -90,3 +93,37 @@ def read_hkt_rows(rows: Sequence[Any], path: Path, split: str, tally: Tally) -> 
             example: Example = aligned_example((as_text(text).split(), acoustic, visual), [before], "hkt", tally)
             example.update({"id": as_id(name), "context": context, "label": as_class(label)})
         yield split, example
+
+
+def read_bundle(path: Path, request: Request, tally: Tally) -> Rows:
+    """A bundle's name says little, so its layout is told from its content."""
+    content = load_pickle(path)
+    if not isinstance(content, dict) or not content.keys() & SPLIT_NAMES.keys():
+        raise InputError(
+            f"{path} is in no known layout of {request.name}: expected a dict with train, dev or valid, and test. "
+            "Files that hold one split each must be called train.pkl, dev.pkl and test.pkl."
+        )
+    for key in list(content):
+        if key not in SPLIT_NAMES:
+            tally.note(f"{key!r} in {path.name} is not a split, and is left out.")
+            continue
+        part, split = content.pop(key), SPLIT_NAMES[key]
+        with layout_errors(path, request.name):
+            if isinstance(part, dict) and "text_bert" not in part:
+                raise InputError(_wordless(path, request.name))
+            is_hkt = not isinstance(part, dict) and len(part) > 0 and len(part[0]) == 4
+            if len(part) > 0 and is_hkt != (request.name in HKT_BENCHMARKS):
+                holds = "humour or sarcasm labels" if is_hkt else "sentiment scores"
+                raise InputError(f"{path} is in a layout for {holds}, so it is not {request.name}. Check --dataset.")
+            if isinstance(part, dict):
+                yield from read_mmsa_split(part, path, split, request)
+            else:
+                yield from (_hkt_rows if is_hkt else _sentiment_rows)(part, path, split, tally)
+
+
+def _wordless(path: Path, name: str) -> str:
+    owner = "HKT's" if name in HKT_BENCHMARKS else "MAG-BERT's"
+    return (
+        f"{path} holds word vectors but no words, as MultiBench's files do, so it cannot feed a text encoder. "
+        f"Use {owner} {name}.pkl, which is downloaded when you leave out --data_dir."
+    )
