@@ -15,12 +15,12 @@ pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 DEFAULT = TFCDConfig()
 
 
-def generated_classes(rows, seed, *, shares=(0.5, 0.5), alpha=0.0, beta=0.0, class_weights=False):
+def generated_classes(rows, seed, *, shares=(0.5, 0.5), alpha=0.0, beta=0.0, class_weights=False, signal=1.1):
     """The best possible logits for Gaussian classes, plus alpha and beta times the two biases."""
     random = np.random.default_rng(seed)
     width = len(shares)
     targets = random.choice(width, rows, p=shares)
-    ideal = 1.1 * (1.1 * np.eye(width)[targets] + random.normal(size=(rows, width)))
+    ideal = signal * (signal * np.eye(width)[targets] + random.normal(size=(rows, width)))
     ideal += 0 if class_weights else np.log(shares)
     blank = np.tile(np.linspace(-1, 1, width), (rows, 1))
     word = 1.5 * random.normal(size=(rows, width)) + blank
@@ -88,6 +88,53 @@ def test_a_rare_class_keeps_its_recall(rows, class_weights):
     assert change("shrunk", "accuracy") > -0.01
     if class_weights:
         assert change("threshold", "recall") < -0.2
+
+
+def new_domain(rows, seed, shares, lean):
+    """A model that is sure of itself, but weak here, and leans in a way that its blank output does not show."""
+    stored = generated_classes(rows, seed, shares=shares, class_weights=True, signal=0.5)
+    return replace(stored, outputs=5 * stored.outputs + lean, blank_outputs=0 * stored.blank_outputs)
+
+
+@pytest.mark.parametrize(
+    ("shares", "lean"), [((0.5, 0.5), (0, 3)), ((0.85, 0.15), (0, 1)), ((0.25,) * 4, (4, 0, -3, 0))]
+)
+def test_offsets_remove_a_lean_on_a_new_domain(shares, lean):
+    test = new_domain(5000, 99, shares, lean)
+    draws = [fit_corrections(new_domain(200, seed, shares, lean), DEFAULT) for seed in range(8)]
+    metrics = [CalibrationReport.measure("shrunk", corrections, test).metrics for corrections in draws]
+    assert np.mean([one["shrunk"]["f1_macro"] - one["none"]["f1_macro"] for one in metrics]) > 0.05
+    called = [one["shrunk"].debias(test.outputs, test.word_outputs).argmax(axis=1) for one in draws]
+    assert np.bincount(np.ravel(called)) / np.size(called) == pytest.approx(shares, abs=0.08)
+
+
+def test_a_rare_class_that_a_new_domain_hides_is_found_again():
+    stored = generated_classes(400, 0, shares=(0.8, 0.2))
+    hidden = replace(stored, outputs=stored.outputs - [0, 4], blank_outputs=0 * stored.blank_outputs)
+    metrics = CalibrationReport.measure("shrunk", fit_corrections(hidden, DEFAULT), hidden).metrics
+    assert metrics["none"]["recall"] < 0.05 < 0.3 < metrics["shrunk"]["recall"]
+
+
+def test_an_offset_removes_a_scores_lean():
+    stored = generated_ratings(200, 0, alpha=0, beta=0)
+    leaning = replace(stored, outputs=stored.outputs + 0.8, blank_outputs=stored.blank_outputs - 1)
+    report = CalibrationReport.measure("shrunk", fit_corrections(leaning, DEFAULT), leaning)
+    assert report.corrections["shrunk"].shift == pytest.approx([-0.8], abs=0.1)
+    assert "the score -0." in str(report)
+    assert not fit_corrections(stored, DEFAULT)["shrunk"].shift
+    assert not fit_corrections(leaning, TFCDConfig(offsets=False))["shrunk"].shift
+
+
+@pytest.mark.parametrize("config", [TFCDConfig(offsets=False), TFCDConfig(label_bias=False)])
+def test_offsets_can_be_switched_off(config):
+    assert not fit_corrections(new_domain(200, 0, (0.5, 0.5), (0, 3)), config)["shrunk"].shift
+
+
+def test_a_model_that_reads_no_text_gets_no_word_pass():
+    stored = generated_classes(500, 0, alpha=0.5)
+    corrections = fit_corrections(replace(stored, word_outputs=stored.blank_outputs), DEFAULT)
+    assert corrections["shrunk"].alpha > 0.3
+    assert not any(correction.needs_word_pass for correction in corrections.values())
 
 
 def test_rows_that_lack_a_class_give_no_correction():

@@ -14,12 +14,16 @@ class TFCDArguments:
     tfcd_beta: float | None = flag("The weight of the word bias, for the fixed method.")
     tfcd_label_bias: bool = flag("Subtract the label bias.", True)
     tfcd_word_bias: bool = flag("Subtract the word bias.", True)
+    tfcd_offsets: bool | None = flag("Offset the model's lean on a new domain. On for calibrate, and off for train.")
     tfcd_masking: str = flag("Which words the word-bias pass hides.", "lexicon", choices=MASKINGS)
     tfcd_lexicon: str | None = flag("A file of main-content words, one a line. By default, VADER's.")
     shortcut_words: list[str] | None = flag("Words, hashtags or emoji to remove from every input, or a file of them.")
 
-    def config(self) -> TFCDConfig:
+    def config(self, in_domain: bool = False) -> TFCDConfig:
+        """`in_domain` says that the calibration rows are known to be like the training rows."""
         settings = {name.removeprefix("tfcd_"): value for name, value in vars(self).items()}
+        if self.tfcd_offsets is None:
+            settings["offsets"] = not in_domain
         if self.tfcd_lexicon is not None:
             settings["lexicon"] = read_word_list(self.tfcd_lexicon)
         return TFCDConfig(**settings | {"shortcut_words": read_words(self.shortcut_words or ())})

@@ -53,7 +53,7 @@ class Correction:
     alpha: float = 0.0
     beta: float = 0.0
     temperature: float = 1.0
-    shift: tuple[float, ...] = ()  # Only the control has one: a tuned threshold, which uses no counterfactual.
+    shift: tuple[float, ...] = ()  # An offset for each output, if any.
     midpoint: float | None = None  # Of the label scale, for scores.
 
     @property
@@ -130,9 +130,14 @@ class CalibrationReport:
                     *(f"{weight:.2f}" for weight in (one.alpha, one.beta, one.temperature)),
                     *(f"{self.metrics[name][key]:.4f}" for key in shown),
                 )
+        notes = []
+        if shift := self.corrections[self.method].shift:
+            offsets = zip(self.labels.names or ["the score"], shift, strict=True)
+            notes.append(f"Offsets for the model's lean: {', '.join(f'{name} {by:+.2f}' for name, by in offsets)}")
         text = StringIO()
         Console(file=text, width=120, color_system=None, force_jupyter=False).print(table)
-        return f"TFCD on {self.rows:,} rows, {self.masked_share:.0%} with a word to mask\n{text.getvalue().rstrip()}"
+        heading = f"TFCD on {self.rows:,} rows, {self.masked_share:.0%} with a word to mask"
+        return "\n".join([heading, text.getvalue().rstrip(), *notes])
 
 
 class Debiased(NamedTuple):

@@ -22,6 +22,7 @@ class TFCDConfig:
         beta: The weight of the word bias, for "fixed".
         label_bias: Whether to subtract the label bias (the paper's Table 4).
         word_bias: Whether to subtract the word bias (Table 4).
+        offsets: Whether "shrunk" may add an offset for each class, or to the score, for a lean on a new domain.
         masking: Which words the word-bias pass hides: those of the "lexicon", "none", "all" or "random" (Table 6).
         lexicon: The main-content words. `None` takes VADER's.
         shortcut_words: Words, hashtags or emoji to remove from every input before the model sees it.
@@ -34,6 +35,7 @@ class TFCDConfig:
     beta: float | None = None
     label_bias: bool = True
     word_bias: bool = True
+    offsets: bool = True
     masking: str = "lexicon"
     lexicon: Collection[str] | None = None
     shortcut_words: Collection[str] = ()
