@@ -10,6 +10,7 @@ COMMANDS = {
     "evaluate": "Score a model on labelled rows",
     "calibrate": "Fit TFCD for a trained model",
     "push": "Publish a checkpoint to the Hugging Face Hub",
+    "audit": "Find the words, columns, files and streams that give the label away",
     "split": "Make an out-of-distribution split of a data set",
     "study": "Compare variants, modalities and settings over seeds and folds",
     "search": "Search the paper's space of settings, on validation alone",
