@@ -68,7 +68,8 @@ def test_a_planted_cue_comes_first_with_its_remedy(tmp_path, plant, name, remedy
     first = audited(tmp_path, (row | plant(cue, row) for cue, row in generated_rows())).findings[0]
     assert first.name == name
     assert first.remedy.startswith(remedy)
-    assert (first.accuracy, first.test_accuracy) == pytest.approx((0.95, 0.95), abs=0.08)
+    assert first.accuracy == pytest.approx(0.93, abs=0.05)  # 0.95, less what a bin across the boundary costs.
+    assert 0.8 < first.test_accuracy <= 1  # Of only 60 rows.
 
 
 @pytest.mark.parametrize(("leaks", "verdict"), [(True, "suspiciously strong"), (False, "holds on test")])

@@ -75,11 +75,10 @@ def audit_corpus(corpus: Corpus, max_words: int = 10) -> Audit:
     if words:
         more = f" {len(words) - max_words:,} weaker ones need a larger --max_words." if len(words) > max_words else ""
         auditor.notes.append(f"A word may be a true cause of the label: remove only those that you know are not.{more}")
-    counts = auditor.counts(np.zeros_like(auditor.classes))[:, 0]
-    overall = counts[:TEST].sum(axis=0)
+    counts, overall = auditor.totals, auditor.totals[:TEST].sum(axis=0)
     on_test = f", and {counts[TEST, overall.argmax()] / auditor.test_rows:.1%} on test" if auditor.test_rows else ""
     summary = (
-        f"{corpus.name}: {auditor.fold_rows:,} training and validation rows in {FOLDS} folds. "
+        f"{corpus.name}: {auditor.fold_rows:,} distinct training and validation rows in {FOLDS} folds. "
         f"The majority class scores {overall.max() / auditor.fold_rows:.1%}{on_test}."
     )
     return Audit(summary, sorted(words[:max_words] + others, key=lambda one: -one.information), auditor.notes)
@@ -89,28 +88,31 @@ class _Auditor:
     def __init__(self, rows: Rows, labels: Labels) -> None:
         self.rows, self.inputs, self.notes = rows, rows.inputs(), list[str]()
         in_test = rows.splits == "test"
-        self.test_rows, self.fold_rows = int(in_test.sum()), int((~in_test).sum())
         self.classes, self.names = rows.targets.astype(np.int64), labels.names
         if labels.range is not None:
             cut = 0 if sum(labels.range) == 0 else np.median(rows.targets[~in_test])
             is_high = rows.targets > cut if (rows.targets[~in_test] > cut).any() else rows.targets >= cut
             self.classes, self.names = is_high.astype(np.int64), ("low", "high")
             self.notes.append(f"Scores are audited as two classes, low and high, parted at {cut:g}.")
-        self.entropy = entr(np.bincount(self.classes[~in_test]) / self.fold_rows).sum()
-        if not self.entropy:
-            raise InputError("Every training and validation row has the same label, so there is nothing to audit.")
-        # Copies of an example share a fold, or each would be held-out evidence for the other.
+        # Copies of an example share a fold and count once, or each would be more evidence for whatever it holds.
         blocks = categories(list(zip(*self.inputs.values(), strict=True)))
         is_template = np.bincount(blocks)[blocks] > max(2, MAX_FOLD_BLOCK * len(blocks))
         blocks = categories(np.where(is_template, -1 - np.arange(len(blocks)), blocks).tolist())
         self.parts = np.where(in_test, TEST, np.random.default_rng(0).permutation(blocks.max() + 1)[blocks] % FOLDS)
+        first = np.unique(np.c_[blocks, self.classes, in_test], axis=0, return_index=True)[1]
+        self.weights = np.isin(np.arange(len(blocks)), first).astype(np.int32)
+        self.totals = self.counts(np.zeros_like(self.classes))[:, 0]
+        self.fold_rows, self.test_rows = int(self.totals[:TEST].sum()), int(self.totals[TEST].sum())
+        self.entropy = float(entr(self.totals[:TEST].sum(axis=0) / self.fold_rows).sum())
+        if not self.entropy:
+            raise InputError("Every training and validation row has the same label, so there is nothing to audit.")
         self.candidates = [*column_cues(rows), *stream_cues(rows, self.classes, self.parts, TEST)]
         self.threshold = _threshold(len(self.candidates) + len(self.inputs))
 
-    def counts(self, codes: NDArray, parts: NDArray | None = None) -> NDArray:
+    def counts(self, codes: NDArray) -> NDArray:
         """(parts, categories, classes) row counts."""
         counts = np.zeros((TEST + 1, codes.max() + 1, len(self.names)), dtype=np.int32)
-        np.add.at(counts, (self.parts if parts is None else parts, codes, self.classes), 1)
+        np.add.at(counts, (self.parts, codes, self.classes), self.weights)
         return counts
 
     def words(self) -> list[Finding]:
@@ -120,13 +122,12 @@ class _Auditor:
         present = vectorizer.fit_transform(self.rows.texts)
         common = np.flatnonzero(present[self.parts != TEST].sum(axis=0) >= MIN_WORD_ROWS)
         terms, present = vectorizer.get_feature_names_out()[common], present[:, common]
-        totals = self.counts(np.zeros_like(self.classes))[:, 0]
-        cells = np.eye(len(self.names), dtype=np.int32)[self.classes]
+        cells = np.eye(len(self.names), dtype=np.int32)[self.classes] * self.weights[:, None]
         having = np.stack([present[self.parts == part].T @ cells[self.parts == part] for part in range(TEST + 1)], 1)
-        scores = _cross_validate(np.stack([totals - having, having], axis=2))
+        scores = _cross_validate(np.stack([self.totals - having, having], axis=2))
         found = []
-        for index in np.flatnonzero(scores.evidence > _threshold(len(terms))):
-            counts, overall = having[index, :TEST].sum(axis=0), totals[:TEST].sum(axis=0)
+        for index in np.flatnonzero(scores.evidence > _threshold(len(terms))).tolist():
+            counts, overall = having[index, :TEST].sum(axis=0), self.totals[:TEST].sum(axis=0)
             favoured = np.argmax(counts / counts.sum() - overall / self.fold_rows)
             note = f"{counts.sum():,} rows, {counts[favoured] / counts.sum():.0%} {self.names[favoured]!r}"
             remedy = f"--shortcut_words {shlex.quote(terms[index])}"
@@ -152,10 +153,12 @@ class _Auditor:
             splits, sizes = np.unique(self.rows.splits[repeated], return_counts=True)
             where = " and ".join(f"{size:,} {split}" for split, size in zip(splits, sizes, strict=True))
             self.notes.append(f"Rows whose {name} input is also in training: {where}.")
-            fitted, held_out = self.counts(codes, np.where(in_train, 0, np.where(repeated, 1, 2)))[:2]
+            fitted, held_out = np.zeros((2, codes.max() + 1, len(self.names)))
+            for counts, chosen in ((fitted, in_train), (held_out, repeated)):
+                np.add.at(counts, (codes[chosen], self.classes[chosen]), 1)
             evidence, correct = _held_out(fitted, held_out)
             if evidence > self.threshold:
-                information = evidence / (self.entropy * (~in_train).sum())
+                information = float(evidence / (self.entropy * (~in_train).sum()))
                 note = f"{correct / repeated.sum():.0%} of {repeated.sum():,} right by look-up"
                 remedy = "--split_column '', or `hf-camib split`, to draw the split again"
                 yield Finding("repeat", f"{name} repeated from training", information, None, None, remedy, note)

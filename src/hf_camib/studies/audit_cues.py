@@ -45,7 +45,8 @@ class Rows:
 
     @classmethod
     def read(cls, corpus: Corpus) -> "Rows":
-        kept, pooled, files = [], defaultdict[str, dict](dict), defaultdict[str, dict](dict)
+        kept: list[tuple[Any, ...]] = []
+        pooled, files = defaultdict[str, dict](dict), defaultdict[str, dict](dict)
         for split, examples in corpus.splits.items():
             for example in each_example(examples):
                 for name in example.keys() & STREAMS:
@@ -149,7 +150,7 @@ def _quantiles(values: Sequence[Any]) -> NDArray:
     """Bins of about equal size, in natural order. Equal values share a bin, and absent ones have their own."""
     ranks = {value: rank for rank, value in enumerate(sorted(set(values) - {None}, key=_natural_order))}
     ranked = np.array([ranks.get(value, -1) for value in values])
-    bins = int(np.clip(np.sqrt(len(values)) / 3, 2, MAX_BINS))
+    bins = int(np.clip(2 ** np.round(np.log2(np.sqrt(len(values)) / 3)), 2, MAX_BINS))
     return np.where(ranked < 0, bins, np.searchsorted(np.sort(ranked), ranked) * bins // len(values))
 
 

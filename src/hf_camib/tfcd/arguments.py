@@ -26,4 +26,5 @@ class TFCDArguments:
             settings["offsets"] = not in_domain
         if self.tfcd_lexicon is not None:
             settings["lexicon"] = read_word_list(self.tfcd_lexicon)
-        return TFCDConfig(**settings | {"shortcut_words": read_words(self.shortcut_words or ())})
+        settings["shortcut_words"] = read_words(self.shortcut_words or ())
+        return TFCDConfig(**settings)

@@ -112,7 +112,7 @@ def _fit(
     shifts = stored.outputs.shape[1] * offsets
 
     def corrected(weights: NDArray) -> Correction:
-        alpha, beta, temperature = *weights[:2].tolist(), float(np.exp(weights[2]))
+        (alpha, beta), temperature = weights[:2].tolist(), float(np.exp(weights[2]))
         shift = tuple((weights[3:] * temperature).tolist())
         return replace(none, alpha=alpha, beta=beta, temperature=temperature, shift=shift)
 

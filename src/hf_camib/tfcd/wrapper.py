@@ -1,7 +1,7 @@
 """TFCD round a model that it does not know."""
 
 from collections.abc import Iterable, Iterator, Sized
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -67,7 +67,7 @@ class TFCD:
         self.calibration = calibration
         if calibration and not config:
             stored = {field.name: getattr(calibration, field.name) for field in fields(Masker)}
-            self._masker = Masker(**stored | {"mask_token": self.mask_token})
+            self._masker = replace(Masker(**stored), mask_token=self.mask_token)
         else:
             self._masker = masker_for(self.config, self.mask_token, aligned)
 
