@@ -98,7 +98,7 @@ def test_a_copy_keeps_the_classifiers_own_card_behind_a_pointer_to_our_pipeline(
     command("calibrate", folder, reviews, "--output_dir", tmp_path / "copy")
     card = ModelCard.load(tmp_path / "copy/README.md")
     assert (card.data.license, card.data.pipeline_tag) == ("mit", "multimodal-classification")
-    assert card.text.index('pipeline("multimodal-classification", model="copy")') < card.text.index("# Mine")
+    assert card.text.index('pipeline("multimodal-classification", model=...)') < card.text.index("# Mine")
 
 
 def test_a_calibration_in_a_file_of_its_own_is_applied(folder):

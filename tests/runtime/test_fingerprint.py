@@ -6,6 +6,7 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from hf_camib.runtime import fingerprint
+from hf_camib.runtime.card_file import remove_outdated_card, stamped
 from tests import tiny
 
 RECORD = {"scores": {}}
@@ -42,3 +43,12 @@ def test_one_small_step_outdates_the_record_and_a_new_calibration_does_not_reviv
     torch.optim.AdamW(model.parameters(), lr=1e-5).step()
     fingerprint.attach(model, tfcd={"alpha": 1})
     assert (fingerprint.current(model, "tfcd"), model.config.record) == ({"alpha": 1}, None)
+
+
+@pytest.mark.parametrize(("edit", "step", "is_kept"), [("", 0, True), ("", 0.01, False), ("Mine.", 0.01, True)])
+def test_a_generated_card_goes_when_other_weights_are_saved_beside_it(model, tmp_path, edit, step, is_kept):
+    model.save_pretrained(tmp_path)
+    (tmp_path / "README.md").write_text(stamped("Accuracy: 100%") + edit)
+    model.classifier.bias.data += step
+    remove_outdated_card(model, tmp_path)
+    assert (tmp_path / "README.md").exists() == is_kept

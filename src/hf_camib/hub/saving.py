@@ -11,14 +11,14 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import httpx, validate_repo_id
 
 from hf_camib.data.manifest import MANIFEST_FILE, Manifest
-from hf_camib.hub.cards import is_edited, leading_to_our_pipeline, model_card, parse_card, strip_folders
+from hf_camib.hub.cards import SKIPPED_CALIBRATION, leading_to_our_pipeline, model_card, parse_card, strip_folders
 from hf_camib.processing.processor import BUNDLE_FOLDER, CamibProcessor
 from hf_camib.runtime import fingerprint
 from hf_camib.runtime.atomic import staging_for
+from hf_camib.runtime.card_file import CARD_FILE, edited_card
 from hf_camib.runtime.errors import InputError
 from hf_camib.runtime.logging import logger
 
-CARD_FILE = "README.md"
 _WEIGHTS = ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json", f"{BUNDLE_FOLDER}/*"]
 
 
@@ -38,13 +38,12 @@ def save_checkpoint(
     with staging_for(folder) as stage:
         for part in [model.config] if config_only else [model, processor]:
             part.save_pretrained(stage)
-        if _edited_card(folder) is not None:
-            logger.warning(f"{Path(folder, CARD_FILE)} is yours, so it is kept. It may not describe the saved model.")
+        if (kept := edited_card(folder)) is not None:
+            advice = f" {SKIPPED_CALIBRATION}" if leading_to_our_pipeline(kept, model) != kept else ""
+            logger.warning(f"{Path(folder, CARD_FILE)} is yours, so it is kept. It may be out of date.{advice}")
         else:
-            edited = _edited_card(card_from) if card_from else None
-            card = (
-                model_card(model, processor, name) if edited is None else leading_to_our_pipeline(edited, model, name)
-            )
+            edited = edited_card(card_from) if card_from else None
+            card = model_card(model, processor, name) if edited is None else leading_to_our_pipeline(edited, model)
             (stage / CARD_FILE).write_bytes(card.encode(errors="surrogateescape"))
         if manifest is not None:
             manifest.save(stage)
@@ -62,12 +61,6 @@ def _make_publishable(model: Any) -> None:
     if getattr(config, "record", None):
         config.record["settings"] = strip_folders(config.record["settings"])
         config.record["data"]["name"] = strip_folders(config.record["data"]["name"])
-
-
-def _edited_card(folder: str | PathLike[str]) -> str | None:
-    path = Path(folder, CARD_FILE)
-    card = path.read_bytes().decode(errors="surrogateescape") if path.is_file() else None
-    return card if card is not None and is_edited(card.replace("\r\n", "\n")) else None
 
 
 def check_can_publish(repo_id: str, token: str | None) -> None:
@@ -93,7 +86,7 @@ def publish(
 ) -> str:
     """Upload the weights, processor and card, and nothing else, in one commit. Returns its address."""
     check_can_publish(repo_id, token)
-    if card_from and (card := _edited_card(card_from)):
+    if card_from and (card := edited_card(card_from)):
         parse_card(card)
     api = HfApi(token=token)
     try:
