@@ -219,3 +219,11 @@ def test_channels_never_cancel(tmp_path, right, gain):
 
 def test_a_span_that_overruns_the_end_is_clipped(talk):
     assert probe(talk, 1, 4.5).end == pytest.approx(2, abs=0.1)
+
+
+@pytest.mark.parametrize(("suffix", "codec"), [("ts", "libx264"), ("mpg", "mpeg2video")])
+def test_frames_of_joined_videos_can_be_read_in_any_order(tmp_path, suffix, codec):
+    ramp, halves = grey_ramp(200, step=1), (slice(100), slice(100, None))
+    parts = [write_clip(tmp_path / f"{h.start}.{suffix}", frames=ramp[h], fps=25, video_codec=codec) for h in halves]
+    frames = probe(joined(tmp_path / f"a.{suffix}", parts)).frames([7.02, 1.02, 5.02], 8)
+    assert [np.mean(frame) for frame in frames] == pytest.approx([175, 25, 125], abs=3)

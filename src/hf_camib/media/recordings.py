@@ -51,7 +51,7 @@ def open_recording(
     file: MediaFile, subtitles: str | os.PathLike[str] | None
 ) -> Iterator[tuple[float, Iterator[Utterance]]]:
     """The recording's length, and its utterances in order. Read each before asking for the next."""
-    seconds = Segment.probe(file, 0.0, None, limit=math.inf).end
+    seconds = math.floor(1000 * Segment.probe(file, 0.0, None, limit=math.inf).end) / 1000
     cues = None if subtitles is None else read_subtitles(Path(subtitles), seconds)
     # Each track is decoded at its own pace, so that neither piles up while the other is read.
     with error_context(file.name), open_demuxer(file) as for_sound, open_demuxer(file) as for_frames:

@@ -23,8 +23,9 @@ TOKENS_A_SECOND = 10
 # Whisper's guard against repetition: text that compresses this well is decoded again, at the next temperature.
 COMPRESSION_RATIO = 2.4
 TEMPERATURES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
-# Detection is shaky on short clips, so the expected language stands unless both probabilities pass these.
-OTHER_LANGUAGE, EXPECTED_LANGUAGE = 0.5, 0.05
+# The expected language stands unless its probability is below these. A short exclamation can sound like any language.
+MIN_LANGUAGE_PROB, MIN_LANGUAGE_PROB_IF_SHORT = 0.1, 0.005
+SHORT_SECONDS = 2.0
 
 
 class _Sampler(LogitsProcessor):
@@ -79,7 +80,8 @@ class Transcriber(FrozenModel):
         # The no-speech token's name differs between Whisper's versions, but its place does not.
         if logits.softmax(dim=0)[generation.no_timestamps_token_id - 1] > NO_SPEECH:
             return [], []
-        seconds, prompt = len(window) / SAMPLE_RATE, self._prompt(logits)
+        seconds = len(window) / SAMPLE_RATE
+        prompt = self._prompt(logits, seconds)
         limit = min(math.ceil((seconds + 1) * TOKENS_A_SECOND), self.model.config.max_target_positions - 8)
         for temperature in TEMPERATURES:
             output = self.model.generate(
@@ -104,7 +106,7 @@ class Transcriber(FrozenModel):
         starts = output["token_timestamps"][0].clamp(0, seconds).tolist()
         return words, [(starts[first], starts[last] if last < len(starts) else seconds) for first, last in spans]
 
-    def _prompt(self, logits: Tensor) -> dict[str, str]:
+    def _prompt(self, logits: Tensor, seconds: float) -> dict[str, str]:
         """The expected language, unless the first token's logits rule it out: Whisper would then invent words in it."""
         generation = self.model.generation_config
         if not getattr(generation, "is_multilingual", False):
@@ -112,10 +114,11 @@ class Transcriber(FrozenModel):
         tokens, ids = zip(*generation.lang_to_id.items(), strict=True)
         probs = dict(zip((token.strip("<|>") for token in tokens), logits[list(ids)].softmax(0).tolist(), strict=True))
         language, heard = self._language, max(probs, key=probs.__getitem__)
-        if language and probs[heard] > OTHER_LANGUAGE and probs.get(language, 0.0) < EXPECTED_LANGUAGE:
+        threshold = MIN_LANGUAGE_PROB_IF_SHORT if seconds < SHORT_SECONDS else MIN_LANGUAGE_PROB
+        if language and language != heard and probs.get(language, 0.0) < threshold:
             if heard not in self._reported:
                 self._reported.add(heard)
-                logger.warning(f"Some speech is in {LANGUAGES.get(heard, heard).title()}, and is transcribed as such.")
+                logger.warning(f"Some speech sounds {LANGUAGES.get(heard, heard).title()}, and is transcribed so.")
             language = heard
         return {"language": language or heard, "task": "transcribe"}
 
