@@ -3,7 +3,7 @@ import json
 import pytest
 
 from hf_camib.data.arguments import DataArguments
-from hf_camib.data.loading import load_corpus
+from hf_camib.data.loading import load_corpus, write_shifted_split
 from hf_camib.data.tables import TableOptions, read_rows
 from hf_camib.example import each_example, words_of
 from hf_camib.runtime.errors import InputError
@@ -43,6 +43,11 @@ def test_context_follows_start_times_and_never_crosses_a_given_split(tmp_path):
     (tmp_path / "rows.csv").write_text("\n".join(["text,audio,start,split", *lines]))
     rows = read_rows(str(tmp_path / "rows.csv"), TableOptions(context_turns=3))
     assert [row.example.get("context") for row in rows] == [["a"], None, None, None]
+
+
+def test_a_shifted_split_may_not_part_a_row_from_its_context(dialogues, tmp_path):
+    with pytest.raises(InputError, match="cannot go with --ignore_groups"):
+        write_shifted_split(DataArguments(dataset=dialogues, context_turns=1), tmp_path / "out", 0, keep_groups=False)
 
 
 def test_a_benchmarks_context_follows_its_segment_numbers(tmp_path, monkeypatch):

@@ -30,11 +30,11 @@ class Corpus:
     drawn: tuple[str, ...] = ()  # The splits that this load drew.
     metadata_file: Path | None = field(default=None, compare=False)
 
-    def with_splits(self, splits: Mapping[str, Any], change: object = None, **fields: Any) -> "Corpus":
+    def with_splits(self, splits: Mapping[str, Any], *change: object, **fields: Any) -> "Corpus":
         """A copy with other splits, whose fingerprint also covers the `change` that made them."""
         from datasets import DatasetDict
 
-        changed = xxhash.xxh3_64_hexdigest(repr([self.fingerprint, change]).encode()) if change else self.fingerprint
+        changed = xxhash.xxh3_64_hexdigest(repr([self.fingerprint, *change]).encode()) if change else self.fingerprint
         return replace(self, splits=DatasetDict(splits), fingerprint=changed, **fields)
 
     def metadata(self) -> dict[str, dict[str, str]]:

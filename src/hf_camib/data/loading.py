@@ -98,6 +98,8 @@ def write_shifted_split(
 ) -> str:
     from hf_camib.data.annealing import shift_corpus
 
+    if data.context_turns and not keep_groups:
+        raise InputError("--context_turns needs whole dialogues in each split, so it cannot go with --ignore_groups.")
     shifted, report = shift_corpus(load_corpus(data, task), seed=seed, keep_groups=keep_groups)
     if report.shift <= report.random_shift:
         raise InputError(

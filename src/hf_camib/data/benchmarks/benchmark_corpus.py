@@ -123,8 +123,9 @@ def _draw_missing_splits(corpus: Corpus, pin: Pin) -> Corpus:
         f"This copy of {corpus.name} has only {' and '.join(corpus.splits)} rows, so its {donor} rows were split "
         f"{'by group ' if groups else ''}into {', '.join(f'{len(part)} {split}' for split, part in drawn.items())}."
     )
-    ids = [part["id"][:] for part in drawn.values()]
-    return corpus.with_splits({**corpus.splits, **drawn}, ids, made_split=True, drawn=tuple(drawn))
+    splits = {**corpus.splits, **drawn}
+    ids = (splits[split]["id"][:] for split in SPLITS)
+    return corpus.with_splits(splits, *ids, made_split=True, drawn=tuple(drawn))
 
 
 def _locate(request: Request, path: Path | None) -> BenchmarkCopy:
