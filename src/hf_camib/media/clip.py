@@ -14,9 +14,9 @@ from hf_camib.example import MEDIA, Example, has, words_of
 from hf_camib.media.decoding import Segment
 from hf_camib.media.files import find_file
 from hf_camib.media.pictures import read_picture, resize_square
-from hf_camib.media.recordings import Utterance
 from hf_camib.media.settings import MediaSettings
 from hf_camib.media.timing import equal_parts
+from hf_camib.media.utterances import Utterance
 from hf_camib.runtime.errors import InputError
 
 # The keys that can give each stream. The first one present does.

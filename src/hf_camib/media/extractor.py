@@ -21,10 +21,10 @@ from hf_camib.media.backbones import Backbones
 from hf_camib.media.cache import cache_path, read_cached, write_cached
 from hf_camib.media.clip import Clip, has_media, keys_read
 from hf_camib.media.files import download, find_file
-from hf_camib.media.recordings import Utterance, open_recording
 from hf_camib.media.settings import ENCODER_OF, SAMPLE_RATE, MediaSettings
 from hf_camib.media.sound import is_silent
 from hf_camib.media.timing import equal_parts, time_words
+from hf_camib.media.utterances import Utterance, open_recording
 from hf_camib.runtime.errors import InputError, error_context, require_extra
 from hf_camib.runtime.logging import is_main_process
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from hf_camib.media import MediaExtractor, MediaSettings, decoding, recordings
+from hf_camib.media import MediaExtractor, MediaSettings, decoding, utterances
 from hf_camib.media.decoding import Segment
 from hf_camib.media.files import MediaFile
 from hf_camib.runtime.errors import InputError
@@ -68,7 +68,7 @@ def loudness_as_speech(monkeypatch):
         def __call__(self, chunk, rate):
             return (chunk.abs().max() > 0.1).float()
 
-    monkeypatch.setattr(recordings._import_silero(), "load_silero_vad", Loudness)
+    monkeypatch.setattr(utterances._import_silero(), "load_silero_vad", Loudness)
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,7 @@ def test_bad_subtitles_are_named(extractor, talk, tmp_path, content, message):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_no_utterance_is_lost_or_split_between_blocks(listener, loudness_as_speech, monkeypatch, seed):
-    monkeypatch.setattr(recordings, "BLOCK_SECONDS", 8.0)
+    monkeypatch.setattr(utterances, "BLOCK_SECONDS", 8.0)
     rng = np.random.default_rng(seed)
     edges = np.cumsum(np.stack([rng.uniform(1, 3, 12), rng.uniform(0.5, 4, 12)], axis=1)).reshape(-1, 2)
     sound = tone(edges[-1, 1])
@@ -135,7 +135,7 @@ def test_memory_does_not_grow_with_length(listener, tmp_path):
         tracemalloc.stop()
         return size
 
-    recordings._import_silero()
+    utterances._import_silero()
     assert peak(8) < 1.2 * peak(3)
 
 
@@ -154,7 +154,7 @@ def test_loading_the_detector_leaves_the_thread_count_alone(monkeypatch):
     threads = torch.get_num_threads()
     torch.set_num_threads(3)
     try:
-        recordings._import_silero()
+        utterances._import_silero()
         assert torch.get_num_threads() == 3
     finally:
         torch.set_num_threads(threads)
