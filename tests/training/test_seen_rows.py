@@ -7,6 +7,7 @@ import pytest
 
 from hf_camib import CamibForSequenceClassification, CamibTrainer
 from hf_camib.data.manifest import Manifest, row_key
+from hf_camib.inference.held_out import manifest_of
 from tests import tiny
 from tests.data import layouts
 from tests.tiny import command, write_rows
@@ -125,3 +126,17 @@ def test_the_trainer_saves_its_rows_and_its_ancestors(tmp_path):
     saved = Manifest.from_pretrained(tmp_path)
     found = [saved.split_of(row_key(rows[0])) for rows in (first, second, checked, unseen)]
     assert saved.complete and found == ["train", "train", "validation", None]
+
+
+def test_weights_that_were_trained_elsewhere_no_longer_claim_a_complete_manifest(trained):
+    model = CamibForSequenceClassification.from_pretrained(trained)
+    assert manifest_of(model).complete
+    model.head[0].weight.data += 0.1
+    assert not manifest_of(model).complete and manifest_of(model).rows["train"]
+
+
+def test_columns_given_by_number_are_remembered(reviews, quick, evaluate, tmp_path):
+    (table := tmp_path / "rows.csv").write_text(reviews.read_text().partition("\n")[2])
+    columns = ["--text_column", "2", "--label_column", "3"]
+    command("train", "--dataset", table, *columns, "--output_dir", tmp_path / "run", *quick, *ONE_EPOCH)
+    assert evaluate(tmp_path / "run", table) == pytest.approx(tiny.results_of(tmp_path / "run")["test"], abs=1e-5)

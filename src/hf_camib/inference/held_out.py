@@ -13,8 +13,10 @@ from hf_camib.data.loading import load_corpus, names_a_table, rows_of
 from hf_camib.data.manifest import SPLIT_FILE, Manifest, row_key
 from hf_camib.data.parquet import is_converted
 from hf_camib.data.tables import MissingSplitError, Row, UnlabelledError, column_names, read_rows
+from hf_camib.data.tables.columns import plain_name
 from hf_camib.data.tables.records import read_records
 from hf_camib.example import MEDIA, Example, Labels, each_example
+from hf_camib.runtime import fingerprint
 from hf_camib.runtime.errors import InputError
 
 _LOCATION = ("dataset", "data_dir")
@@ -24,7 +26,8 @@ def manifest_of(model: Any) -> Manifest:
     """The manifest of a model that was trained in this process, or else the one in its folder."""
     if not hasattr(model, "manifest"):
         model.manifest = Manifest.from_pretrained(model.name_or_path)
-    return model.manifest
+    # Weights that have changed since their run were trained on rows that it does not list.
+    return replace(model.manifest, complete=False) if fingerprint.is_stale(model) else model.manifest
 
 
 def recording_calibration(model: Any, examples: Iterable[Example]) -> Iterator[Example]:
@@ -59,7 +62,7 @@ def rows_for(
 
 def _keys_under_the_runs_columns(data: DataArguments, options: Mapping[str, Any], manifest: Manifest) -> dict[str, str]:
     """A training row is still one when it is read from another column, such as that of a cleaned text."""
-    columns = {name: options.get(name) for name in (f"{role}_column" for role in ("text", *MEDIA))}
+    columns: dict[str, Any] = {name: options.get(name) for name in (f"{role}_column" for role in ("text", *MEDIA))}
     if manifest.rows and any(getattr(data, name) not in (None, column) for name, column in columns.items()):
         with suppress(InputError):  # Then the table lacks the run's columns.
             keys = ((row.where, row_key(row.example)) for row in read_rows(data.dataset, replace(data, **columns)))
@@ -76,8 +79,9 @@ def _as_trained(data: DataArguments, options: Mapping[str, Any], is_same: bool) 
     if names_a_table(data):
         columns = {name: kept.pop(name) for name in list(kept) if name.endswith("_column")}
         data = replace(data, **kept) if is_same else data
-        names = ["", *column_names(data.dataset, data)] if columns else []
-        general |= {name: column for name, column in columns.items() if column in names}
+        names = {"", *map(plain_name, column_names(data.dataset, data) if columns else ())}
+        names |= {column for column in columns.values() if is_same and column.isdecimal()}  # A table with no header.
+        general |= {name: column for name, column in columns.items() if plain_name(column) in names}
     elif is_same and data.dataset in BENCHMARKS and selection.keys() <= {*unset}:
         general |= {} if data.data_dir and is_converted(data.data_dir) else selection
     return replace(data, **general)

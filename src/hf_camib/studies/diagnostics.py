@@ -15,8 +15,8 @@ from hf_camib.example import Example, Labels, context_words_of, words_of
 from hf_camib.inference.predictor import Predictor
 from hf_camib.metrics import score
 from hf_camib.processing.collation import Encoded
+from hf_camib.processing.shortcut_words import WORD
 from hf_camib.runtime.batching import in_length_order
-from hf_camib.tfcd.masking import WORD
 from hf_camib.training.plan import Splits
 
 MASK_BINS = 10

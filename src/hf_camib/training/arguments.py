@@ -112,7 +112,7 @@ class Settings:
             del recipe["batch_size"]
         self.values = recipe | self.given
         self.inputs, self.model = pick(InputArguments, self.values), pick(ModelArguments, self.values)
-        self.run, self.tfcd = pick(RunArguments, self.values), pick(TFCDArguments, self.values).config()
+        self.run, self.tfcd = pick(RunArguments, self.values), pick(TFCDArguments, self.values).config(in_domain=True)
         _check_flags(self.given)
 
     @property

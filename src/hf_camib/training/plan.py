@@ -57,6 +57,8 @@ def make_plan(
 
     # Ready-made features win over the files that they may have come from.
     in_files = [name for name in STREAMS if not any(has(example, name) for example in plan)]
+    for name in {name for example in plan for name in streams_offered(example)} - {*in_files}:
+        logger.info(f"The rows have {name} features, so none are taken from their files.")
 
     def offers(example: Example, name: str) -> bool:
         if name == "text":
@@ -132,8 +134,11 @@ def _only_with(plan: Plan, modality: str, offers: Callable[[Example, str], bool]
 def _without_unused(plan: Plan, extracted: Sequence[str], use_context: bool) -> Plan:
     reads_text = "text" in plan.modalities
     if not use_context:
+        examples: list[Any] = list(plan)
         aligned = [
-            name for name in STREAMS if all(len(one[name]) in aligned_row_counts(one) for one in plan if has(one, name))
+            name
+            for name in STREAMS
+            if all(len(one[name]) in aligned_row_counts(one) for one in examples if has(one, name))
         ]
         plan = plan.map(lambda example: without_context(example, aligned))
     unused = {*STREAMS} - {*plan.modalities} | (set() if reads_text else {"text", "words", "context", "word_times"})

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from importlib.metadata import version
-from pathlib import Path, PureWindowsPath
 from statistics import fmean
 from typing import Any
 
@@ -21,15 +20,14 @@ from hf_camib.data.manifest import SPLIT_FILE
 from hf_camib.data.tables import write_records
 from hf_camib.example import MEDIA
 from hf_camib.hub import saving
+from hf_camib.hub.cards import strip_folders
 from hf_camib.inference.held_out import manifest_of
 from hf_camib.inference.predictor import Predictor
-from hf_camib.model.modeling import CamibForSequenceClassification
 from hf_camib.runtime import fingerprint
 from hf_camib.runtime.atomic import staging_for
 from hf_camib.runtime.batching import footprint, windows
-from hf_camib.runtime.errors import InputError
 from hf_camib.runtime.logging import logger
-from hf_camib.training.arguments import Settings
+from hf_camib.training.arguments import TEXT_FLAGS, Settings
 from hf_camib.training.building import build
 from hf_camib.training.callbacks import EarlyStopping, KeepBestInMemory, LogEachEpoch, best_evaluation
 from hf_camib.training.folder import PREDICTIONS_FILE, RESULTS_FILE, RunFolder, identity_of, last_complete, locked
@@ -89,8 +87,6 @@ def prepare(settings: Settings) -> Run:
     checkpoint = processor = ancestor = labels = None
     if source := settings.model.model_name_or_path:
         checkpoint = Predictor.from_pretrained(source)
-        if not isinstance(checkpoint.model, CamibForSequenceClassification):
-            raise InputError(f"{source} is not a CaMIB checkpoint. To train on it, pass it as --text_backbone.")
         processor, ancestor, labels = checkpoint.processor, manifest_of(checkpoint.model), checkpoint.labels
     corpus = load_corpus(settings.data, settings.inputs.task, labels, ancestor.pin if ancestor else None)
     arguments = settings.training_arguments(corpus, folder.checkpoints)
@@ -162,6 +158,7 @@ def save(run: Run, trainer: CamibTrainer, scored: Scored, with_model: bool = Tru
     corpus, model, state = run.corpus, run.predictor.model, trainer.state
     keeps_best = run.arguments.load_best_model_at_end or run.arguments.save_strategy == "no"
     best = best_evaluation(run.arguments, state)[0] if keeps_best else {}
+    experiment, unused = run.settings.experiment.items(), () if model.config.reads_text else TEXT_FLAGS
     record = {
         "data": {
             "name": corpus.name,
@@ -170,9 +167,9 @@ def save(run: Run, trainer: CamibTrainer, scored: Scored, with_model: bool = Tru
             "made_split": corpus.made_split,
             "rows": {name: len(examples) for name, examples in run.plan.splits.items()},
         },
-        "settings": {
-            name: _without_folder(value) for name, value in run.settings.experiment.items() if value is not None
-        }
+        "settings": strip_folders(
+            {name: value for name, value in experiment if value is not None and name not in unused}
+        )
         | corpus.selection
         | {"dataset": corpus.name, "variant": model.config.variant, "modalities": model.config.modalities},
         "versions": {name: version(name) for name in _VERSIONED},
@@ -194,10 +191,3 @@ def save(run: Run, trainer: CamibTrainer, scored: Scored, with_model: bool = Tru
     with staging_for(run.folder.path) as stage:
         (stage / RESULTS_FILE).write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
     run.folder.clear_checkpoints()
-
-
-def _without_folder(value: Any) -> Any:
-    """Records are published, so they keep a path's last part alone."""
-    if isinstance(value, str) and {"/", "\\"} & {*value} and Path(value).exists():
-        return PureWindowsPath(Path(value).resolve()).name  # It splits at both kinds of slash.
-    return value

@@ -150,7 +150,7 @@ class CamibTrainer(Trainer):
         self._check_can_train()
         if any(self.train_dataset.domains):
             self._balance_domains()
-        fingerprint.attach(self.model, tfcd=None, record=None)
+        fingerprint.attach(self.model, tfcd=None, record=None, weights_fingerprint=None)
         self.model.manifest = self._manifest  # type: ignore[assignment]
         if resume_from_checkpoint is True:
             found = last_complete(Path(str(self.args.output_dir)))
