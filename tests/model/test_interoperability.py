@@ -53,6 +53,7 @@ def test_compile_as_one_graph(backbone):
 def test_export_with_dynamic_batch_and_length(backbone):
     model, batch, other = model_and_batches(backbone)
     shapes = {name: {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC} for name in batch}
+    del shapes["modality_mask"][1]
     exported = torch.export.export(model, (), batch, dynamic_shapes=shapes).module()
     torch.testing.assert_close(exported(**other).logits, model(**other).logits, atol=1e-5, rtol=0)
 

@@ -165,3 +165,17 @@ def test_a_model_without_text_learns_from_its_streams_and_reloads(streams, tmp_p
     logits = torch.cat([loaded(**processor(row)).logits for row in rows])
     torch.testing.assert_close(logits, model.eval()(**processor(rows)).logits)
     assert logits.argmax(1).tolist() == [row["label"] for row in rows]
+
+
+def test_an_example_with_one_modality_is_answered_by_that_modalitys_head():
+    rows = tiny.examples(3, unaligned=["acoustic", "visual"])
+    model, processor = tiny.model_and_processor(rows)
+    text, sound = {"text": rows[0]["text"]}, {"acoustic": rows[1]["acoustic"]}
+    examples = [text, sound, text | sound, rows[2]]
+    found = model(**processor(examples)).logits
+    for logits, example, name in zip(found, examples, ["text", "acoustic", None, None], strict=True):
+        output = model(**processor(example), output_latents=True)
+        head = model.camib.bottlenecks[name].head if name else model.head
+        pooled = output.modality_latents[name].mean.mean(1) if name else output.causal
+        torch.testing.assert_close(logits, head(pooled)[0])
+    torch.testing.assert_close(model(processor(text)["input_ids"]).logits[0], found[0])

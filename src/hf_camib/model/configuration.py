@@ -50,6 +50,7 @@ class CamibConfig(LoadedThroughShim, PreTrainedConfig):
         stream_size: The width of the acoustic and visual sequence encoders.
         dropout: Dropout outside the backbone.
         modality_dropout: The probability that training blanks an example's stream.
+        unimodal_fallback: Answer an input that has only one of the modalities with that bottleneck's own head.
         lambda1: The weight of the alignment and uniform losses (Eq. 13).
         lambda2: The weight of the intervention loss (Eq. 13).
         beta: The weight of each bottleneck's KL term.
@@ -84,6 +85,7 @@ class CamibConfig(LoadedThroughShim, PreTrainedConfig):
     stream_size: int = 128
     dropout: float = 0.1
     modality_dropout: float = 0.0
+    unimodal_fallback: bool = True
     lambda1: float = 0.2
     lambda2: float = 0.3
     beta: float = 1e-4
@@ -100,6 +102,8 @@ class CamibConfig(LoadedThroughShim, PreTrainedConfig):
                 f"This checkpoint has format version {self.format_version}, and this hf_camib reads up to "
                 f"{FORMAT_VERSION}. Upgrade hf_camib."
             )
+        if self.format_version == 1:
+            self.unimodal_fallback = False
         self.format_version = FORMAT_VERSION  # An earlier checkpoint is saved again in today's layout.
         if self.label_range is not None:
             self.label_range = [float(bound) for bound in self.label_range]

@@ -380,25 +380,36 @@ class CamibForSequenceClassification(CamibPreTrainedModel):
         acoustic_mask: Tensor | None = None,
         visual: Tensor | None = None,
         visual_mask: Tensor | None = None,
+        modality_mask: Tensor | None = None,
         labels: Tensor | None = None,
         domain_labels: Tensor | None = None,
         sample_weights: Tensor | None = None,
         output_latents: bool = False,
         **kwargs: Any,
     ) -> CamibOutput:
-        """Takes `CamibModel`'s arguments, and for the loss:
+        """Takes `CamibModel`'s arguments, and these.
 
         Args:
+            modality_mask: (batch, modalities): which of `config.modalities` each example has. By default, those given.
             labels: (batch,) class indices or scores.
             domain_labels: (batch,) indices of the domains that Zs is to hold.
             sample_weights: (batch,) a factor on each example's total loss.
         """
         inputs = (input_ids, attention_mask, token_type_ids, acoustic, acoustic_mask, visual, visual_mask)
-        base = self.camib(*inputs, output_latents=output_latents or labels is not None, return_dict=True, **kwargs)
+        falls_back = self.config.unimodal_fallback and "bottleneck" in self.config.parts and not self.training
+        falls_back = falls_back and len(self.config.modalities) > 1
+        needs_latents = output_latents or falls_back or labels is not None
+        base = self.camib(*inputs, output_latents=needs_latents, return_dict=True, **kwargs)
+        mask = _token_mask(attention_mask, base.last_hidden_state)
         logits = self.head(base.pooler_output).float()
+        if falls_back:
+            if modality_mask is None:
+                given = {"text": True, "acoustic": acoustic is not None, "visual": visual is not None}
+                modality_mask = mask.new_tensor([[given[name] for name in self.config.modalities]])
+            logits = self._fall_back(logits, self._unimodal_logits(base, mask), modality_mask)
         terms = None
         if labels is not None:
-            terms = self._loss_terms(base, logits, labels.view(-1), _token_mask(attention_mask, base.last_hidden_state))
+            terms = self._loss_terms(base, logits, labels.view(-1), mask)
             if self.domain_head is not None and domain_labels is not None:
                 terms["domain"] = losses.task(self.domain_head(base.shortcut).float(), domain_labels)
             terms["total"] = self._total(terms) * (1 if sample_weights is None else sample_weights)
@@ -414,6 +425,20 @@ class CamibForSequenceClassification(CamibPreTrainedModel):
             **latents,
         )
 
+    def _unimodal_logits(self, base: Any, mask: Tensor) -> dict[str, Tensor]:
+        """Eq. 4's answer from each modality alone."""
+        return {
+            name: bottleneck.head(masked_mean(base.modality_latents[name].sample, mask)).float()
+            for name, bottleneck in self.camib.bottlenecks.items()
+            if bottleneck.is_variational
+        }
+
+    @staticmethod
+    def _fall_back(logits: Tensor, unimodal: dict[str, Tensor], modality_mask: Tensor) -> Tensor:
+        """The fused head leans on its strongest modality, and answers badly from a weaker one alone."""
+        alone = (torch.stack(list(unimodal.values()), dim=1) * modality_mask[..., None]).sum(1)
+        return torch.where(modality_mask.sum(1, keepdim=True) == 1, alone, logits)
+
     def _loss_terms(self, base: Any, logits: Tensor, labels: Tensor, mask: Tensor) -> dict[str, Tensor]:
         """Eq. 13's terms, and each bottleneck's, as (batch,)."""
         config, terms = self.config, {}
@@ -423,8 +448,9 @@ class CamibForSequenceClassification(CamibPreTrainedModel):
         def task(outputs: Tensor) -> Tensor:
             return losses.task(outputs.float(), targets, class_weights)
 
-        for name, latent in base.modality_latents.items() if "bottleneck" in config.parts else ():
-            terms[f"{name}_task"] = task(self.camib.bottlenecks[name].head(masked_mean(latent.sample, mask)))
+        for name, outputs in self._unimodal_logits(base, mask).items():
+            latent = base.modality_latents[name]
+            terms[f"{name}_task"] = task(outputs)
             terms[f"{name}_kl"] = masked_mean(losses.gaussian_kl(latent.mean, latent.log_variance), mask)[:, 0]
         terms["causal"] = task(logits)
         if self.camib.instrument is not None:

@@ -20,12 +20,13 @@ class Encoded(TypedDict):
     truncated: bool
     unreadable: bool  # The text is empty, or the tokenizer does not know most of it.
     missing: list[str]  # Modalities that the model reads and the example lacks.
+    modality_mask: NotRequired[list[bool]]  # The same for the model, where it reads several.
     label: NotRequired[Any]
     domain: NotRequired[int]
     weight: NotRequired[float]
 
 
-_LOSS_INPUTS = {"label": "labels", "domain": "domain_labels", "weight": "sample_weights"}
+_UNPADDED = {"modality_mask": "modality_mask", "label": "labels", "domain": "domain_labels", "weight": "sample_weights"}
 
 
 def collate(rows: Sequence[Any], tokenizer: Any, unaligned: Sequence[str]) -> dict[str, Tensor]:
@@ -42,7 +43,7 @@ def collate(rows: Sequence[Any], tokenizer: Any, unaligned: Sequence[str]) -> di
         batch[name] = _pad(features, frame_mask)
         if name in unaligned:
             batch[f"{name}_mask"] = frame_mask
-    for key, name in _LOSS_INPUTS.items():
+    for key, name in _UNPADDED.items():
         if all(key in row for row in rows):
             values = np.array([row[key] for row in rows])
             batch[name] = values.astype(np.float32 if values.dtype.kind == "f" else np.int64)

@@ -146,7 +146,9 @@ class CamibProcessor(LoadedThroughShim, ProcessorMixin):
         columns = {key: examples[key] for key in examples if key in Example.__annotations__}
         given = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
         rows: list[Any] = self.encode(list(each_example(given)))
-        keys = ("input_ids", "token_type_ids", "length", *(["streams"] if self.streams else []))
+        keys = [
+            key for key in ("input_ids", "token_type_ids", "streams", "modality_mask", "length") if rows[0].get(key)
+        ]
         return BatchFeature({key: [row[key] for row in rows] for key in keys})
 
     def to(self, device: Any) -> Self:
@@ -223,6 +225,8 @@ class CamibProcessor(LoadedThroughShim, ProcessorMixin):
                 "unreadable": tokens.unknown_share > MAX_UNKNOWN_SHARE and "text" not in missing,
                 "missing": missing,
             }
+            if len(self.modalities) > 1:
+                row["modality_mask"] = [name not in missing for name in self.modalities]
             if "label" in example:
                 row["label"] = example["label"]
             rows.append(row)
