@@ -16,8 +16,9 @@ from transformers.utils import ModelOutput, can_return_tuple
 from hf_camib.model import losses
 from hf_camib.model.configuration import CamibConfig
 from hf_camib.runtime import fingerprint
+from hf_camib.runtime.card_file import remove_outdated_card
 from hf_camib.runtime.errors import InputError
-from hf_camib.runtime.logging import quiet_transformers
+from hf_camib.runtime.logging import is_main_process, quiet_transformers
 from hf_camib.runtime.remote_code import LoadedThroughShim
 
 _INITIAL_LOG_VARIANCE = -4.0  # Unit noise on an untrained mean would drown the pretrained encoder's signal.
@@ -248,10 +249,12 @@ class CamibPreTrainedModel(LoadedThroughShim, PreTrainedModel):
             fingerprint.attach(model)
         return (model, report) if output_loading_info else model
 
-    def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
+    def save_pretrained(self, save_directory: str | PathLike[str], *args: Any, **kwargs: Any) -> None:
+        if is_main_process():
+            remove_outdated_card(self, save_directory)
         if kwargs.get("state_dict") is None:
             fingerprint.attach(self)  # Drops a calibration or a record of earlier weights.
-        super().save_pretrained(*args, **kwargs)
+        super().save_pretrained(save_directory, *args, **kwargs)
 
     def get_input_embeddings(self) -> Any:
         return None if self.text_model is None else self.text_model.get_input_embeddings()
