@@ -170,7 +170,11 @@ def test_each_picture_is_encoded_once_through_training_tfcd_and_the_pipeline(qui
     assert len(encoded) == 30
     detect = pipeline("multimodal-sarcasm", model=str(tmp_path / "run"))
     assert all("word_bias" in answer["explanation"] for answer in detect(rows[:5], explain=True))
-    detect.calibrate(rows[:6])
+    unseen = [
+        {"text": "good" + " x" * number, "image": Image.new("RGB", (40, 30), (9, 9, number)), "label": number % 2}
+        for number in range(1, 7)
+    ]
+    detect.calibrate(unseen)
     assert len(encoded) == 30 + 5 + 6
 
 
