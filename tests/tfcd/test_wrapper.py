@@ -69,7 +69,7 @@ def test_each_distinct_counterfactual_runs_once_and_no_label_is_seen():
     assert not any("label" in example for example in model.seen)
     model.seen.clear()
     TFCD(model, mask_token="<m>").calibrate(rows, outputs=WordCounter()(rows))
-    assert model.seen == [{"text": "<m> weather"}, {"text": "a bus"}, {"text": "<m> <m>"}]
+    assert model.seen == [{"text": "a bus"}, {"text": "<m> weather"}, {"text": "<m> <m>"}]
 
 
 def test_without_word_bias_inference_is_one_pass():
@@ -123,6 +123,22 @@ def test_shortcut_words_are_remembered_and_never_reach_the_debiased_answer(tmp_p
     held_out, debiased = loaded.evaluate(test, outputs=WordCounter()(test))
     assert np.array_equal(debiased, tfcd(test))
     assert held_out == report.on(tfcd.collect(test))
+
+
+def test_text_alone_gets_a_correction_of_its_own():
+    def model(examples):  # With no picture, it leans toward the first class.
+        return [[0, 2 * ("love" in one["text"]) - (1 if "image" in one else 4)] for one in examples]
+
+    tfcd = TFCD(model)
+    tfcd.calibrate({**row, "image": "a.jpg"} for row in generated_posts(200))
+    tfcd = TFCD(model, calibration=Calibration.from_dict(json.loads(json.dumps(tfcd.calibration.to_dict()))))
+    mixed = [row | ({"image": "a.jpg"} if at % 2 else {}) for at, row in enumerate(generated_posts(20, seed=1))]
+    assert tfcd(mixed).argmax(axis=1).tolist() == [row["label"] for row in mixed]
+    report, debiased = tfcd.evaluate(mixed)
+    assert np.array_equal(debiased, tfcd(mixed))
+    assert report.metrics["none"]["accuracy"] < report.metrics["shrunk"]["accuracy"] == 1
+    tfcd.calibrate(generated_posts(20))
+    assert tfcd.calibration.text_only is None
 
 
 def test_a_function_that_returns_scores():

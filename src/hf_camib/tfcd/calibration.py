@@ -14,7 +14,7 @@ from hf_camib.example import Example, Labels
 from hf_camib.metrics import score
 from hf_camib.runtime.atomic import staging_for
 from hf_camib.runtime.errors import InputError, loading
-from hf_camib.tfcd.masking import Masker, Model, run_distinct
+from hf_camib.tfcd.masking import Masker, Model, is_text_only, run_distinct
 
 CALIBRATION_FILE = "tfcd.json"
 TITLES = {
@@ -38,6 +38,8 @@ class StoredOutputs:
     blank_outputs: NDArray | None  # With every word masked.
     masked: NDArray  # (rows,) whether the row had a word to mask.
     raw_outputs: NDArray | None = None  # With shortcut words left in, if any are named. The others lack them.
+    text_outputs: NDArray | None = None  # From the text alone.
+    text_only: NDArray | None = None  # (rows,) whether the row had no other modality.
 
     def take(self, rows: ArrayLike) -> "StoredOutputs":
         """The same for the rows with these indices."""
@@ -154,13 +156,28 @@ class Calibration(Masker, Correction):
     """All that debiased inference needs. It holds no calibration row, only their means and metrics."""
 
     report: CalibrationReport = field(repr=False)
+    text_only: Correction | None = None  # For inputs of text alone, where the calibration rows had more.
 
     def apply(self, model: Model, examples: Sequence[Example], explain: bool = False) -> Debiased:
         """Debias with one call of `model`, whose inputs start with `examples`. `explain` forces the word pass."""
         cleaned = [self.without_shortcuts(example) for example in examples]
-        counterfactuals = list(map(self.counterfactual, cleaned)) if explain or self.needs_word_pass else []
+        text_only = np.array([is_text_only(example) for example in examples], dtype=bool)
+        word_pass = explain or any(correction.needs_word_pass for correction, _ in self._corrections(text_only))
+        counterfactuals = list(map(self.counterfactual, cleaned)) if word_pass else []
         raw, outputs, word = run_distinct(model, examples, cleaned, counterfactuals)
-        return Debiased(self.debias(outputs, word), raw, counterfactuals or None, word if counterfactuals else None)
+        word_outputs = word if word_pass else None
+        return Debiased(self.debias_rows(outputs, word_outputs, text_only), raw, counterfactuals or None, word_outputs)
+
+    def debias_rows(self, outputs: NDArray, word_outputs: NDArray | None, text_only: ArrayLike | None) -> NDArray:
+        """`debias`, with the correction for text alone on the rows that `text_only` marks."""
+        debiased = np.array(outputs, dtype=np.float64)
+        for correction, rows in self._corrections(np.broadcast_to(np.array(text_only, dtype=bool), len(outputs))):
+            debiased[rows] = correction.debias(outputs[rows], None if word_outputs is None else word_outputs[rows])
+        return debiased
+
+    def _corrections(self, text_only: NDArray) -> list[tuple[Correction, NDArray]]:
+        choices = ((self, ~text_only), (self.text_only or self, text_only))
+        return [(correction, rows) for correction, rows in choices if rows.any()]
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -168,7 +185,9 @@ class Calibration(Masker, Correction):
     @classmethod
     def from_dict(cls, saved: Mapping[str, Any]) -> Self:
         try:
-            return cls(**{**_with_tuples(saved), "report": CalibrationReport.from_dict(saved["report"])})
+            report, text_only = CalibrationReport.from_dict(saved["report"]), saved.get("text_only")
+            text_only = text_only and Correction(**_with_tuples(text_only))
+            return cls(**{**_with_tuples(saved), "report": report, "text_only": text_only})
         except (AttributeError, KeyError, TypeError) as error:
             raise InputError(f"The stored TFCD calibration cannot be read ({error!r}). Calibrate again.") from error
 

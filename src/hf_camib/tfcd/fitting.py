@@ -17,6 +17,7 @@ NEW_DOMAIN_SD = 2.0  # Nearly flat, for offsets and for a log temperature above 
 NEW_DOMAIN_P = 0.3  # Lenient, since the lean itself must then pass LEAN_P.
 LEAN_P = 0.05
 MATCHING_SWEEPS = 20
+NOISE = 1e-4  # Outputs for one input differ by less than this from batch to batch.
 RARE = 0.5  # A class is rare when it has less than this share of the largest class's rows.
 
 
@@ -26,21 +27,25 @@ def fit_corrections(stored: StoredOutputs, config: TFCDConfig) -> dict[str, Corr
     midpoint = None if scale is None else float(sum(scale) / 2)
     label_bias = np.full(stored.outputs.shape[1], midpoint or 0.0) if blank is None else blank.mean(axis=0)
     none = Correction(label_bias=tuple(label_bias.tolist()), midpoint=midpoint)
-    if (
-        stored.word_outputs is not None
-        and np.ptp(stored.word_outputs, axis=0).max() < 1e-5
-        and config.method != "fixed"
-    ):
-        config = replace(config, word_bias=False)  # The model reads no text, so the word pass is the label bias again.
-    corrections = {
+    fixed = replace(none, alpha=float(config.alpha or 0), beta=float(config.beta or 0))
+    if stored.word_outputs is not None and np.ptp(stored.word_outputs, axis=0).max() < NOISE:
+        # A model that reads no text gives one answer to every counterfactual, and that is its label bias again.
+        config = replace(config, word_bias=False, beta=None)
+    return {
         "none": none,
         "threshold": replace(none, shift=tuple(_tuned_shift(stored).tolist())),
         "grid": _grid(stored, none, config),
         "shrunk": none if absent_classes(stored) else _shrunk(stored, none, config),
+        **({"fixed": fixed} if config.method == "fixed" else {}),
     }
-    if config.method == "fixed":
-        corrections["fixed"] = replace(none, alpha=float(config.alpha or 0), beta=float(config.beta or 0))
-    return corrections
+
+
+def fit_text_only(stored: StoredOutputs, config: TFCDConfig) -> Correction | None:
+    """A correction for the same rows' text alone, on which a multimodal model has another lean and confidence."""
+    text = stored.text_outputs
+    if text is None or np.allclose(text, stored.outputs, atol=NOISE) or np.ptp(text, axis=0).max() < NOISE:
+        return None  # The model reads only text, or none.
+    return fit_corrections(replace(stored, outputs=text), config)[config.method]
 
 
 def absent_classes(stored: StoredOutputs) -> list[str]:

@@ -86,13 +86,17 @@ def text_of(example: Example) -> Example:
     return text if text.keys() & {"text", "words"} else {**text, "text": ""}
 
 
+def is_text_only(example: Example) -> bool:
+    return example.keys().isdisjoint((*STREAMS, *MEDIA))
+
+
 def run_distinct(
     model: Model, examples: Sequence[Example], *variants: Sequence[Example], outputs: NDArray | None = None
 ) -> list[NDArray]:
     """The outputs of the examples, unless they are given, and of each list of variants. No variant runs twice."""
 
     def key(example: Example) -> str | int:
-        return repr(text_of(example)) if example.keys().isdisjoint((*STREAMS, *MEDIA)) else id(example)
+        return repr(text_of(example)) if is_text_only(example) else id(example)
 
     positions = {key(example): position for position, example in enumerate(examples)}
     inputs = list(examples)

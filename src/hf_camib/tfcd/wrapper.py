@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from tqdm.auto import tqdm
 
 from hf_camib.example import STREAMS, Example, Labels, each_example, is_single
+from hf_camib.metrics import score
 from hf_camib.runtime import fingerprint
 from hf_camib.runtime.batching import windows
 from hf_camib.runtime.errors import InputError, error_context
@@ -17,8 +18,8 @@ from hf_camib.runtime.logging import is_main_process, logger
 from hf_camib.tfcd.calibration import Calibration, CalibrationReport, StoredOutputs
 from hf_camib.tfcd.classifier import TextClassifier
 from hf_camib.tfcd.config import TFCDConfig
-from hf_camib.tfcd.fitting import absent_classes, fit_corrections
-from hf_camib.tfcd.masking import Masker, masker_for, run_distinct, text_of
+from hf_camib.tfcd.fitting import absent_classes, fit_corrections, fit_text_only
+from hf_camib.tfcd.masking import Masker, is_text_only, masker_for, run_distinct, text_of
 
 WINDOW = 1024
 PLAIN_MASK = "_"  # For a model with no mask token: a gap, with no sentiment of its own.
@@ -87,21 +88,31 @@ class TFCD:
             logger.warning(f"No calibration row is labelled {absent[0]!r}, so the shrunk fit makes no correction.")
         if stored.raw_outputs is not None and np.array_equal(stored.raw_outputs, stored.outputs):
             logger.info("Removing the shortcut words changed no output on these rows.")
+        elif stored.raw_outputs is not None:
+            logger.info(
+                "Only 'No debiasing' reads the shortcut words, so it scores best on rows where they still hold."
+            )
         report = CalibrationReport.measure(self.config.method, fit_corrections(stored, self.config), stored)
         self.calibration = Calibration(
-            **asdict(report.corrections[report.method]), **asdict(self._masker), report=report
+            **asdict(report.corrections[report.method]),
+            **asdict(self._masker),
+            report=report,
+            text_only=fit_text_only(stored, self.config),
         )
         return report
 
     def evaluate(self, examples: Any, *, outputs: Any = None) -> tuple[CalibrationReport, NDArray]:
         """The calibration's report on other labelled examples, and their debiased outputs."""
         calibration = self._calibrated()
-        stored = self._collect(examples, outputs, label_bias=False)  # That bias is a constant, and is known by now.
-        return calibration.report.on(stored), calibration.debias(stored.outputs, stored.word_outputs)
+        stored = self._collect(examples, outputs, for_fitting=False)
+        report = calibration.report.on(stored)
+        debiased = calibration.debias_rows(stored.outputs, stored.word_outputs, stored.text_only)
+        report.metrics[report.method] = score(debiased, stored.targets, stored.labels)
+        return report, debiased
 
     def collect(self, examples: Any, *, outputs: Any = None) -> StoredOutputs:
         """Run the model on labelled examples and their counterfactuals, for fitting or for `CalibrationReport.on`."""
-        return self._collect(examples, outputs, self.config.label_bias)
+        return self._collect(examples, outputs, for_fitting=True)
 
     def save_pretrained(self, folder: str | Path) -> None:
         """Write the calibration to `tfcd.json`, beside the model and tokenizer if they are Hugging Face's."""
@@ -132,12 +143,14 @@ class TFCD:
     def _run(self, examples: list[Example]) -> NDArray:
         return _checked_outputs(self._model(examples), len(examples), self.labels)
 
-    def _collect(self, examples: Any, outputs: Any, label_bias: bool) -> StoredOutputs:
+    def _collect(self, examples: Any, outputs: Any, for_fitting: bool) -> StoredOutputs:
+        label_bias = for_fitting and self.config.label_bias  # It is a constant, and so is measured once.
         given = None if outputs is None else _checked_outputs(outputs, len(outputs), self.labels)
         hide_all = Masker(masking="all", mask_token=self.mask_token)
         parts: list[list[NDArray]] = []
         targets: list[float] = []
         masked: list[bool] = []
+        text_only: list[bool] = []
         total = len(examples) if isinstance(examples, Sized) and not is_single(examples) else None
         disable = None if is_main_process() else True
         with tqdm(desc="TFCD", total=total, unit="row", leave=False, disable=disable) as bar:
@@ -148,10 +161,12 @@ class TFCD:
                 cleaned = [self._masker.without_shortcuts(example) for example in window]
                 counterfactuals = [self._masker.counterfactual(example) for example in cleaned]
                 masked += [one != text_of(example) for one, example in zip(counterfactuals, cleaned, strict=True)]
+                text_only += map(is_text_only, window)
+                text = list(map(text_of, cleaned)) if for_fitting else []
                 word = counterfactuals if self.config.word_bias else []
                 blank = [hide_all.counterfactual(example) for example in cleaned] if label_bias else []
                 known = None if given is None else given[start:end]
-                parts.append(run_distinct(self._run, window, cleaned, word, blank, outputs=known))
+                parts.append(run_distinct(self._run, window, cleaned, text, word, blank, outputs=known))
                 labels = self.labels or _numbered_classes(parts[0][0].shape[1])
                 targets += [_target(label, labels, row) for row, label in enumerate(window_labels, start)]
                 bar.update(len(window))
@@ -159,7 +174,7 @@ class TFCD:
             raise InputError("TFCD needs labelled rows, but got none.")
         if given is not None and len(given) > len(targets):
             raise InputError(f"outputs has {len(given)} rows, but there are only {len(targets)} examples.")
-        raw, logits, word_outputs, blank_outputs = map(np.concatenate, zip(*parts, strict=True))
+        raw, logits, text_outputs, word_outputs, blank_outputs = map(np.concatenate, zip(*parts, strict=True))
         if not labels.is_regression and (logits >= 0).all() and np.allclose(logits.sum(axis=1), 1, atol=1e-5):
             raise InputError("The model's outputs are probabilities, but TFCD works on logits. Return their logarithm.")
         return StoredOutputs(
@@ -170,6 +185,8 @@ class TFCD:
             blank_outputs=blank_outputs if label_bias else None,
             masked=np.array(masked),
             raw_outputs=raw if self._masker.shortcut_words else None,
+            text_outputs=text_outputs if for_fitting else None,
+            text_only=np.array(text_only),
         )
 
 
