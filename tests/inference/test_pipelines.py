@@ -233,7 +233,8 @@ def test_calibration_leaves_out_the_rows_that_the_run_met_also_after_saving(trai
 
 @pytest.mark.parametrize("route", ["pipeline", "model", "state_dict"])
 def test_changed_weights_lose_their_calibration_and_their_scores(trained, tmp_path, route):
-    detect = pipeline("multimodal-sarcasm", model=str(trained))
+    shutil.copytree(trained, tmp_path, dirs_exist_ok=True)
+    detect = pipeline("multimodal-sarcasm", model=str(tmp_path))
     model, batch = detect.model.train(), detect.processor([{"text": "good", "label": 1}] * 2)
     debiased, logits = scores(detect(TEXTS)), model(**batch).logits
     assert scores(detect(TEXTS)) == debiased != scores(detect(TEXTS, debias=False))
@@ -244,7 +245,7 @@ def test_changed_weights_lose_their_calibration_and_their_scores(trained, tmp_pa
         detect.save_pretrained(tmp_path)
     else:
         model.save_pretrained(tmp_path, state_dict=model.state_dict() if route == "state_dict" else None)
-        detect.processor.save_pretrained(tmp_path)
+        assert not (tmp_path / "README.md").exists()
     loaded = pipeline("multimodal-sarcasm", model=str(tmp_path))
     assert loaded(TEXTS) == loaded(TEXTS, debias=False)
     loaded.save_pretrained(tmp_path)
