@@ -102,6 +102,19 @@ def test_debiasing_subtracts_both_biases_with_the_other_modalities_blank(classes
         np.testing.assert_allclose(explanation[name], value, atol=1e-5)
 
 
+def test_the_explained_terms_give_the_score_with_or_without_other_modalities():
+    detect, rows = multimodal()
+    detect.calibrate(rows)
+    temperatures = set()
+    for answer in detect([rows[0], rows[0]["text"]], explain=True):
+        terms = {name: np.array(value) for name, value in answer["explanation"].items()}
+        logits = terms["logits"] - terms["alpha"] * terms["label_bias"] - terms["beta"] * terms["word_bias"]
+        logits += terms["shift"] if terms["shift"].size else 0
+        assert answer["score"] == pytest.approx(softmax(logits / terms["temperature"]).max(), abs=1e-6)
+        temperatures.add(float(terms["temperature"]))
+    assert len(temperatures) == 2
+
+
 def test_a_words_share_is_the_mean_of_its_pieces_masks():
     detect, _ = multimodal()
     masks = []
@@ -114,12 +127,12 @@ def test_a_words_share_is_the_mean_of_its_pieces_masks():
 
 
 def test_a_score_is_labelled_by_its_side_of_the_scales_midpoint():
-    detect, _ = multimodal("multimodal-sentiment", classes=None, label_range=(1, 5))
+    detect, rows = multimodal("multimodal-sentiment", classes=None, label_range=(1, 5))
     with torch.no_grad():
         detect.model.head[-1].weight.zero_()
         for bias, expected in ((-1.5, {"label": "negative", "score": 2}), (1.5, {"label": "positive", "score": 4})):
             detect.model.head[-1].bias.fill_(bias)
-            assert expected.items() <= detect("good")[0].items()
+            assert detect(rows[0]) == expected
 
 
 def test_an_answer_says_what_was_cut_missing_or_ignored(detect):

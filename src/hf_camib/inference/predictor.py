@@ -26,6 +26,7 @@ from hf_camib.runtime.logging import logger
 from hf_camib.runtime.processes import map_across_processes
 from hf_camib.speedups import InferenceModel
 from hf_camib.tfcd import TFCD, Calibration, CalibrationReport, TextClassifier, TFCDConfig
+from hf_camib.tfcd.masking import is_text_only
 
 UNKNOWN_SCALE = Labels(range=(-math.inf, math.inf))  # Another regression model's config does not record its own.
 _WINDOW = 1024
@@ -220,10 +221,11 @@ class Predictor:
             if options.debias is not False:
                 prediction.outputs = debiased.outputs[at]
             if options.explain and debiased.counterfactuals and debiased.word_outputs is not None:
+                correction = (calibration.text_only if is_text_only(examples[at]) else None) or calibration
                 prediction.tfcd_terms = {
-                    "label_bias": list(calibration.label_bias),
-                    "shift": list(calibration.shift),
-                    **{name: getattr(calibration, name) for name in ("alpha", "beta", "temperature")},
+                    "label_bias": list(correction.label_bias),
+                    "shift": list(correction.shift),
+                    **{name: getattr(correction, name) for name in ("alpha", "beta", "temperature")},
                 }
                 if self.processor.tokenizer is not None:
                     prediction.tfcd_terms["word_bias"] = debiased.word_outputs[at].tolist()
