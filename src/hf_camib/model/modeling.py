@@ -94,7 +94,7 @@ class StreamEncoder(nn.Module):
         size = config.stream_size
         self.aligned = config.streams[name]["aligned"]
         self.input_size = config.streams[name]["width"]
-        self.modality_dropout = config.modality_dropout
+        self.modality_dropout = config.modality_dropout if len(config.modalities) > 1 else 0.0
         self.embed = nn.Linear(self.input_size, size)
         self.neighbours = nn.Linear(3 * size, size)
         self.norm = nn.LayerNorm(size)

@@ -34,7 +34,7 @@ from hf_camib.runtime.remote_code import SHIM_MODULE, LoadedThroughShim, write_s
 
 MAX_TEXT_CHARACTERS = 1_000_000
 BUNDLE_FOLDER = "extractors"
-_SAVED = ("max_length", "streams", "feature_source", "media", "bundled", "reads_context", "shortcut_words")
+_SAVED = ("max_length", "streams", "feature_source", "media", "bundled", "reads_context", "shortcut_words", "muted")
 _DOWNLOAD_OPTIONS = ("revision", "token", "cache_dir", "local_files_only")
 MAX_UNKNOWN_SHARE = 0.5
 _EXTRACTOR_LOCK = Lock()
@@ -52,6 +52,7 @@ class CamibProcessor(LoadedThroughShim, ProcessorMixin):
         bundled: Whether the media extractors are saved with the processor.
         reads_context: Whether training had contexts. A model that never saw one is misled by it.
         shortcut_words: Words to remove from every input.
+        muted: Streams that the model always gets as blanks.
     """
 
     shortest_length = 4
@@ -66,6 +67,7 @@ class CamibProcessor(LoadedThroughShim, ProcessorMixin):
         bundled: bool = False,
         reads_context: bool = True,
         shortcut_words: Sequence[str] = (),
+        muted: Sequence[str] = (),
     ) -> None:
         if tokenizer is None:  # The parent insists on each component that `get_attributes` lists.
             vars(self).update(tokenizer=None, get_attributes=list)
@@ -79,6 +81,7 @@ class CamibProcessor(LoadedThroughShim, ProcessorMixin):
         self.bundled = bundled
         self.reads_context = reads_context and tokenizer is not None
         self.shortcut_words = list(shortcut_words)
+        self.muted = list(muted)
         self._bundle: Path | None = None
         self._device: Any = "cpu"
         self.auto_map = {"AutoProcessor": f"{SHIM_MODULE}.CamibProcessor"}
@@ -171,7 +174,9 @@ class CamibProcessor(LoadedThroughShim, ProcessorMixin):
 
     def ignored(self, example: Example) -> list[str]:
         """The example's context, features and files that play no part in the answer."""
-        read = {*self.streams, *keys_read(example, self.extractor.settings).values()}
+        settings = self.extractor.settings
+        settings = replace(settings, streams=tuple({*settings.streams} - {*self.muted}))
+        read = {*self.streams, *keys_read(example, settings).values()} - {*self.muted}
         text = ("text", "words") if self.tokenizer is None else ()
         optional = (*text, *(() if self.reads_context else ("context",)), *STREAMS, *MEDIA)
         return [key for key in optional if key not in read and has(example, key) and (key not in text or example[key])]  # type: ignore[literal-required]
@@ -211,8 +216,9 @@ class CamibProcessor(LoadedThroughShim, ProcessorMixin):
         for example, tokens in zip(examples, self.tokenize(examples), strict=True):
             with example_context(example):
                 self._check(example)
-                streams = {stream.name: stream.encode(example, tokens.word_index) for stream in self._streams}
-            missing = [name for name in streams if not has(example, name)]
+                read: Any = {key: value for key, value in example.items() if key not in self.muted}
+                streams = {stream.name: stream.encode(read, tokens.word_index) for stream in self._streams}
+            missing = [name for name in streams if not has(read, name)]
             if self.tokenizer is not None and len(missing) < len(streams) and not words_of(example):
                 missing.insert(0, "text")
             row: Encoded = {
@@ -223,7 +229,7 @@ class CamibProcessor(LoadedThroughShim, ProcessorMixin):
                 "length": len(tokens.ids) or max(map(len, streams.values()), default=0),
                 "truncated": tokens.truncated,
                 "unreadable": tokens.unknown_share > MAX_UNKNOWN_SHARE and "text" not in missing,
-                "missing": missing,
+                "missing": [name for name in missing if name not in self.muted],
             }
             if len(self.modalities) > 1:
                 row["modality_mask"] = [name not in missing for name in self.modalities]

@@ -17,11 +17,11 @@ from hf_camib.metrics import score
 from hf_camib.processing.collation import Encoded
 from hf_camib.processing.shortcut_words import WORD
 from hf_camib.runtime.batching import in_length_order
+from hf_camib.training.muting import RIDGE_STRENGTHS
 from hf_camib.training.plan import Splits
 
 MASK_BINS = 10
 _PROBE_ROWS = 500
-_RIDGE_STRENGTHS = np.logspace(-2, 4, 13)
 _FEWEST_ROWS_A_WORD = 5
 
 
@@ -82,7 +82,7 @@ def _disentangled(predictor: Predictor, examples: list[Example]) -> tuple[NDArra
 def linear_probe(features: NDArray, targets: NDArray, unseen: NDArray, labels: Labels) -> NDArray:
     """Ridge regression's outputs on `unseen`, with the strength that has the least leave-one-out error."""
     wanted = targets[:, None] if labels.is_regression else np.eye(len(labels.names))[targets]
-    probe = make_pipeline(StandardScaler(), RidgeCV(_RIDGE_STRENGTHS)).fit(features, wanted)
+    probe = make_pipeline(StandardScaler(), RidgeCV(RIDGE_STRENGTHS)).fit(features, wanted)
     return probe.predict(unseen).reshape(len(unseen), -1)
 
 

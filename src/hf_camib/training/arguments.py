@@ -64,6 +64,7 @@ class RunArguments:
     patience: int | None = flag("Stop after this many evaluations with no new best. 0 never stops.")
     use_lora: bool = flag("Train LoRA adapters in place of the backbone, and save them merged.", False)
     lora_rank: int = flag("The adapters' rank.", 8)
+    mute_streams: bool | None = flag("After training, ignore a stream that tells nothing of the label.")
     debias: bool = flag("Calibrate TFCD on the validation rows.", True)
     settings: str | None = flag("A JSON file of flags, as `hf-camib search` writes. Other flags override it.")
     overwrite: bool = flag("Replace a finished run, or an unfinished one with other settings.", False)

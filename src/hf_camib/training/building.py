@@ -43,6 +43,7 @@ def build(
     else:
         model, processor = _from_checkpoint(checkpoint.model, config, labels), checkpoint.processor
         processor.reads_context = any("context" in example for example in train)
+        processor.muted = []
     processor.shortcut_words = list(dict.fromkeys([*processor.shortcut_words, *settings.tfcd.shortcut_words]))
     processor.bundled = processor.bundled or arguments.bundle_extractors
     if processor.bundled and not processor.media:

@@ -16,6 +16,7 @@ DEFAULT_RECIPE = _COMMON | {
     "head_learning_rate": 3e-4,
     "dropout": 0.1,
     "modality_dropout": 0.15,
+    "mute_streams": True,
     "fusion_size": 256,
     "lambda1": 0.2,
     "lambda2": 0.3,

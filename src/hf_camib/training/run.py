@@ -31,6 +31,7 @@ from hf_camib.training.arguments import TEXT_FLAGS, Settings
 from hf_camib.training.building import build
 from hf_camib.training.callbacks import EarlyStopping, KeepBestInMemory, LogEachEpoch, best_evaluation
 from hf_camib.training.folder import PREDICTIONS_FILE, RESULTS_FILE, RunFolder, identity_of, last_complete, locked
+from hf_camib.training.muting import mute_uninformative_streams
 from hf_camib.training.plan import Plan, make_plan
 from hf_camib.training.scoring import Scored, score_run
 from hf_camib.training.trainer import CamibTrainer
@@ -150,6 +151,8 @@ def fit(run: Run, *callbacks: TrainerCallback) -> CamibTrainer:
     trainer.train(resume_from_checkpoint=arguments.resume_from_checkpoint or True)
     # Test is scored in float32, as the pipelines will run the model.
     trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
+    if options.mute_streams:
+        mute_uninformative_streams(run.predictor, run.plan.splits)
     return trainer
 
 

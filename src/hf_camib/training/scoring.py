@@ -105,6 +105,7 @@ def score_run(predictor: Predictor, splits: Splits, tfcd: TFCDConfig | None) -> 
         calibrated = TFCD(predictor.outputs, calibration=predictor.calibration)
         reports["test"], outputs["test_debiased"] = calibrated.evaluate(test, outputs=outputs["test"])
     if predictor.processor.streams and "text" in predictor.processor.modalities:
-        outputs["test_text_only"] = predictor.outputs(map(text_of, test))
+        texts = list(map(text_of, test))
+        outputs["test_text_only"] = predictor.outputs(texts) if tfcd is None else calibrated(texts)
     outputs["baseline"] = baseline_outputs([example["label"] for example in splits["train"]], len(test), labels)
     return Scored(labels, splits, outputs, reports)
