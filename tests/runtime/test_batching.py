@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hf_camib.runtime.batching import footprint, in_length_order, windows
+from hf_camib.runtime.batching import in_length_order, windows
 from hf_camib.runtime.errors import InputError
 
 
@@ -52,6 +52,6 @@ def test_windows_are_lazy_and_keep_the_remainder():
 
 def test_a_window_of_large_examples_is_bounded_by_their_size():
     long, short = {"text": "word " * 20_000}, {"text": "word", "context": ["a b"], "visual": np.zeros((9, 35))}
-    sizes = [len(window) for window in windows([long] * 1024, 1024, footprint)]
+    sizes = [len(window) for window in windows([long] * 1024)]
     assert sum(sizes) == 1024 and max(sizes) * 100_000 < 4_000_000
-    assert [len(window) for window in windows([short] * 1024, 1024, footprint)] == [1024]
+    assert [len(window) for window in windows([short] * 1024)] == [1024]

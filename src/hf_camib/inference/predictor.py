@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, field
+from itertools import chain
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -20,7 +21,7 @@ from hf_camib.model.modeling import CamibForSequenceClassification
 from hf_camib.processing.collation import Encoded
 from hf_camib.processing.processor import CamibProcessor
 from hf_camib.runtime import fingerprint
-from hf_camib.runtime.batching import footprint, in_length_order, windows
+from hf_camib.runtime.batching import WINDOW_SIZE, in_length_order, windows
 from hf_camib.runtime.errors import InputError, loading
 from hf_camib.runtime.logging import logger
 from hf_camib.runtime.processes import map_across_processes
@@ -29,7 +30,6 @@ from hf_camib.tfcd import TFCD, Calibration, CalibrationReport, TextClassifier, 
 from hf_camib.tfcd.masking import is_text_only
 
 UNKNOWN_SCALE = Labels(range=(-math.inf, math.inf))  # Another regression model's config does not record its own.
-_WINDOW = 1024
 # Enough tokens to keep the matrix products busy. On a CPU, more only push the activations out of the cache.
 _CPU_TOKENS, _ACCELERATOR_TOKENS = 2048, 16384
 _MAX_BATCH_SIZE = 256
@@ -131,8 +131,8 @@ class Predictor:
         """Fit TFCD on labelled examples that the model was not trained on, and store it in the model's config."""
         self.require_scale()
         tfcd, earlier = self.tfcd(config or TFCDConfig()), self.calibration
-        given = windows(each_example(examples, self.labels), _WINDOW, footprint)
-        report = tfcd.calibrate((example for window in given for example in self._read(window)), outputs=outputs)
+        read = map(self._read, windows(each_example(examples, self.labels)))
+        report = tfcd.calibrate(chain.from_iterable(read), outputs=outputs)
         assert tfcd.calibration is not None
         if earlier and (dropped := set(earlier.shortcut_words) - set(tfcd.calibration.shortcut_words)):
             logger.info(f"This calibration replaces one that removed {', '.join(sorted(dropped))}.")
@@ -152,16 +152,16 @@ class Predictor:
         """The model's own (examples, labels) logits or scores, with no debiasing."""
 
         def run(share: Iterable[Any]) -> list[NDArray]:
-            given = windows(each_example(share), _WINDOW, footprint)
-            return [one.outputs for window in given for one in self._run(self._read(window), _Options())]
+            return [one.outputs for window in windows(share) for one in self._run(self._read(window), _Options())]
 
-        found = map_across_processes(run, list(each_example(examples))) if self.across_processes else run(examples)
+        examples = each_example(examples)
+        found = map_across_processes(run, list(examples)) if self.across_processes else run(examples)
         return np.array(found).reshape(-1, self.model.config.num_labels)
 
     def predict(self, examples: Iterable[Any], **settings: Any) -> Iterator[Prediction]:
         """Predictions in the examples' order, a window at a time. By default they are debiased if TFCD is stored."""
         options = _Options(**settings)
-        for given in windows(each_example(examples), 1 if options.batch_size == 1 else _WINDOW, footprint):
+        for given in windows(each_example(examples), 1 if options.batch_size == 1 else WINDOW_SIZE):
             calibration = self.calibration if options.debias is not False or options.explain else None
             if options.debias and calibration is None:
                 raise InputError("This model has no TFCD calibration. Calibrate it, or leave out debias.")
@@ -201,7 +201,7 @@ class Predictor:
                 for part, example in ablations(prediction.example, words, modalities, self._aligned, self.mask_token):
                     yield prediction.ablated, part, example
 
-        for window in windows(variants(), _WINDOW, lambda variant: footprint(variant[2])):
+        for window in windows(variants()):
             found = self._debias([example for _, _, example in window], calibration, options)
             for (ablated, part, _), prediction in zip(window, found, strict=True):
                 ablated[part] = prediction.outputs

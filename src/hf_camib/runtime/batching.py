@@ -8,6 +8,7 @@ from hf_camib.runtime.errors import InputError
 T = TypeVar("T")
 R = TypeVar("R")
 
+WINDOW_SIZE = 1024
 WINDOW_BYTES = 128 * 2**20
 _BYTES_PER_CHARACTER = 64  # Once split into words and tokenised.
 
@@ -36,15 +37,15 @@ def in_length_order(
     return [results[index] for index in range(len(items))]
 
 
-def windows(iterable: Iterable[T], size: int, weigh: Callable[[T], int] | None = None) -> Iterator[list[T]]:
-    """Consecutive lists of up to `size` items, read lazily. With `weigh`, a list also ends at `WINDOW_BYTES`."""
+def windows(iterable: Iterable[T], size: int = WINDOW_SIZE) -> Iterator[list[T]]:
+    """Consecutive lists of up to `size` items, read lazily. A list of large items ends early, at `WINDOW_BYTES`."""
     if size < 1:
         raise InputError(f"The window size must be at least 1, but is {size}.")
     window: list[T] = []
     weight = 0
     for item in iterable:
         window.append(item)
-        weight += weigh(item) if weigh else 0
+        weight += _footprint(item)
         if len(window) == size or weight >= WINDOW_BYTES:
             yield window
             window, weight = [], 0
@@ -52,16 +53,16 @@ def windows(iterable: Iterable[T], size: int, weigh: Callable[[T], int] | None =
         yield window
 
 
-def footprint(value: Any) -> int:
+def _footprint(value: Any) -> int:
     """Roughly the bytes that an example, or a row that holds one, takes while it is encoded."""
     if isinstance(value, str):
         return _BYTES_PER_CHARACTER * len(value)
     if isinstance(value, bytes | bytearray):
         return len(value)
     if isinstance(value, list | tuple):
-        return 32 * len(value) if value and isinstance(value[0], int | float) else sum(map(footprint, value))
+        return 32 * len(value) if value and isinstance(value[0], int | float) else sum(map(_footprint, value))
     if isinstance(value, Mapping):
-        return sum(map(footprint, value.values()))
+        return sum(map(_footprint, value.values()))
     if hasattr(value, "example"):
-        return footprint(value.example)
+        return _footprint(value.example)
     return getattr(value, "nbytes", 0) or 4 * getattr(value, "width", 0) * getattr(value, "height", 0)

@@ -7,13 +7,11 @@ from accelerate import PartialState
 from accelerate.utils import gather_object
 from torch import distributed
 
-from hf_camib.runtime.batching import footprint, windows
+from hf_camib.runtime.batching import WINDOW_SIZE, windows
 from hf_camib.runtime.errors import InputError
 
 T = TypeVar("T")
 R = TypeVar("R")
-
-_WINDOW_A_PROCESS = 1024
 
 
 def map_across_processes(work: Callable[[Sequence[T]], Iterable[R]], items: Sequence[T]) -> list[R]:
@@ -38,7 +36,7 @@ def stream_across_processes(work: Callable[[Iterable[T]], Iterable[R]], items: I
     if not _is_joined():
         yield from work(items)
         return
-    for window in windows(items, _WINDOW_A_PROCESS * distributed.get_world_size(), footprint):
+    for window in windows(items, WINDOW_SIZE * distributed.get_world_size()):
         yield from map_across_processes(work, window)
 
 

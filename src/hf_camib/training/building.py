@@ -11,7 +11,7 @@ from hf_camib.inference.predictor import Predictor
 from hf_camib.model.configuration import CamibConfig
 from hf_camib.model.modeling import CamibForSequenceClassification
 from hf_camib.processing.processor import MAX_UNKNOWN_SHARE, CamibProcessor
-from hf_camib.runtime.batching import footprint, windows
+from hf_camib.runtime.batching import windows
 from hf_camib.runtime.errors import InputError, loading
 from hf_camib.runtime.logging import logger
 from hf_camib.training.arguments import SHAPE_FLAGS, TEXT_FLAGS, Settings
@@ -60,7 +60,7 @@ def build(
 
 def _check_readable(processor: CamibProcessor, train: list[Example]) -> None:
     texts = [example for example in train if words_of(example)]
-    found = (tokens for window in windows(texts, 1024, footprint) for tokens in processor.tokenize(window))
+    found = (tokens for window in windows(texts) for tokens in processor.tokenize(window))
     unreadable = sum(tokens.unknown_share > MAX_UNKNOWN_SHARE for tokens in found)
     if 2 * unreadable > len(texts):
         raise InputError(

@@ -25,7 +25,7 @@ from hf_camib.inference.held_out import manifest_of
 from hf_camib.inference.predictor import Predictor
 from hf_camib.runtime import fingerprint
 from hf_camib.runtime.atomic import staging_for
-from hf_camib.runtime.batching import footprint, windows
+from hf_camib.runtime.batching import windows
 from hf_camib.runtime.logging import logger
 from hf_camib.training.arguments import TEXT_FLAGS, Settings
 from hf_camib.training.building import build
@@ -118,7 +118,7 @@ def _print_data(run: Run) -> None:
         else:
             counts = Counter(values)
             described = ", ".join(f"{label}: {counts[index]}" for index, label in enumerate(labels.names))
-        cut = sum(one.truncated for window in windows(examples, 1024, footprint) for one in processor.tokenize(window))
+        cut = sum(one.truncated for window in windows(examples) for one in processor.tokenize(window))
         table.add_row(name, str(len(examples)), Text(described), *[f"{cut} ({cut / len(examples):.1%})"] * reads_text)
     Console().print(table)
 

@@ -24,7 +24,7 @@ from hf_camib.model.modeling import CamibForSequenceClassification
 from hf_camib.processing.collation import Encoded
 from hf_camib.processing.processor import CamibProcessor
 from hf_camib.runtime import fingerprint
-from hf_camib.runtime.batching import footprint, windows
+from hf_camib.runtime.batching import windows
 from hf_camib.runtime.errors import InputError, writing_to
 from hf_camib.training.callbacks import Progress, best_evaluation
 from hf_camib.training.domains import balancing_weights, group_indices, group_metrics
@@ -32,8 +32,6 @@ from hf_camib.training.folder import last_complete, mark_complete, mark_incomple
 from hf_camib.training.lora import training_adapters
 from hf_camib.training.loss_log import LossLog
 from hf_camib.training.touched_rows import training_touched_rows
-
-_ENCODING_WINDOW = 1024
 
 
 class EncodedDataset(list[Encoded]):
@@ -101,7 +99,7 @@ class CamibTrainer(Trainer):
         if isinstance(dataset, dict):
             return {name: self._encode(part) for name, part in dataset.items()}
         encoded = EncodedDataset()
-        for examples in windows(each_example(dataset, self.model.config.labels), _ENCODING_WINDOW, footprint):
+        for examples in windows(each_example(dataset, self.model.config.labels)):
             encoded += self.processor.encode(examples, cache=True)
             encoded.row_keys += map(row_key, examples)
             encoded.domains += (str(example.get("domain", "")) for example in examples)
