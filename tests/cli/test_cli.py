@@ -62,7 +62,7 @@ def test_a_calibrated_copy_keeps_the_manifest_and_the_cards_edits(trained, revie
 
 
 def test_int8_runs_on_the_cpu_where_there_is_a_gpu(trained, reviews, tmp_path, monkeypatch):
-    monkeypatch.setattr("hf_camib.inference.checkpoint_commands.PartialState", lambda cpu: Namespace(device="cuda"))
+    monkeypatch.setattr("hf_camib.cli.checkpoints.PartialState", lambda cpu: Namespace(device="cuda"))
     command("predict", trained, reviews, "--precision", "int8", "--output", tmp_path / "scored.csv")
     assert len(tiny.read_csv(tmp_path / "scored.csv")) == 160
 

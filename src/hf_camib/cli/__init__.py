@@ -1,4 +1,4 @@
-"""The command line. Each command parses its flags, and only then imports the code that does the work."""
+"""The command line. A command imports the trainer and the studies only if it needs them, since they load slowly."""
 
 import sys
 from collections.abc import Sequence

@@ -1,28 +1,122 @@
-"""The commands that use a saved checkpoint."""
+"""The commands that use a saved model: predict, evaluate, calibrate and push."""
 
 import json
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from itertools import tee
 from pathlib import Path
 from typing import Any
 
+import torch
+from accelerate import PartialState
+from tqdm.auto import tqdm
+
 from hf_camib.cli.parser import FlagParser
-from hf_camib.example import SPLITS
+from hf_camib.data.arguments import DataArguments
+from hf_camib.data.tables import Row, write_records
+from hf_camib.example import SPLITS, Example
+from hf_camib.hub import saving
+from hf_camib.inference.answers import with_answer
+from hf_camib.inference.held_out import manifest_of, recording_calibration, rows_for
+from hf_camib.inference.predictor import UNKNOWN_SCALE, Prediction, Predictor
+from hf_camib.inference.recordings import names_recordings, predict_timeline
+from hf_camib.metrics import score
+from hf_camib.runtime.errors import InputError
 from hf_camib.runtime.flags import pick
 from hf_camib.runtime.logging import is_main_process, logger
+from hf_camib.runtime.processes import stream_across_processes
 from hf_camib.speedups import PRECISIONS
+from hf_camib.tfcd.arguments import TFCDArguments
+
+Flags = dict[str, Any]
+_NOTES = {
+    "truncated": "were cut short",
+    "unreadable": "had text that is empty or mostly unknown to the model",
+    "missing": "lacked a modality that the model reads",
+}
 
 
-def _parse_model_and_rows(parser: FlagParser, split: str | None, *groups: Any) -> tuple[dict[str, Any], Any, Any]:
-    from hf_camib.data.arguments import DataArguments
-    from hf_camib.inference.checkpoint_commands import open_checkpoint
+def predict(parser: FlagParser) -> None:
+    """Write each row's own columns, or each utterance's times and text, with the answer."""
+    parser.add("--output", "A CSV, TSV, JSON, JSON Lines or Parquet file. By default, CSV on stdout.", type=Path)
+    parser.add("--subtitles", "A recording's SRT or VTT file, or a folder of them, to take utterances from.", type=Path)
+    _add_prediction_flags(parser)
+    flags, predictor = _parse_and_load(parser, None)
+    source, output, labels = Path(flags["dataset"]), flags["output"], predictor.labels
+    if output is not None and output.resolve() == source.resolve():
+        raise InputError(f"--output would replace the input, {output}. Choose another name.")
 
-    parser.add("model", "The folder or Hub id of a CaMIB checkpoint, or of any sequence classifier.")
-    recordings = "" if split else " Or a long recording, or a folder of them."
-    parser.add("dataset", f"A table, a folder of tables by split, a Hub id or a benchmark's name.{recordings}")
-    parser.add("--split", "Which split to read, if the data has splits.", choices=SPLITS, default=split)
-    parser.add("--revision", "The checkpoint's branch, tag or commit on the Hub.")
-    flags = parser.parse(DataArguments, *groups)
-    data = pick(DataArguments, flags)
-    return flags, open_checkpoint(flags["model"], data, flags["revision"], flags.get("precision", "float32")), data
+    def work(rows: Iterable[Row]) -> Iterator[dict[str, Any]]:
+        return (with_answer(row.cells, prediction, labels) for row, prediction in _predict(predictor, rows, flags))
+
+    records: Iterable[dict[str, Any]]
+    if names_recordings(source, output):
+        if flags["split"] is not None:
+            raise InputError("--split is for tables, and does nothing for a recording. Leave it out.")
+        turns = flags.get("context_turns") or None
+        timeline = predict_timeline(predictor, flags["dataset"], flags["subtitles"], turns, **_settings(flags))
+        records = (with_answer(*pair, labels) for pair in timeline) if is_main_process() else ()
+    elif flags["subtitles"] is not None:
+        raise InputError(f"--subtitles is for a recording or a folder of them, which {source} is not.")
+    else:
+        rows = rows_for(predictor.model, pick(DataArguments, flags), flags["split"])
+        records = _with_progress(stream_across_processes(work, rows))
+    if is_main_process():
+        write_records(output, records)
+    else:
+        deque(records, maxlen=0)  # Does this process's share of the work.
+
+
+def evaluate(parser: FlagParser) -> None:
+    """Print the metrics of the model alone, and with TFCD if that is on."""
+    _add_prediction_flags(parser)
+    flags, predictor = _parse_and_load(parser, "test")
+
+    def work(rows: Iterable[Row]) -> Iterator[tuple[Any, ...]]:
+        for row, found in _predict(predictor, rows, flags):
+            yield row.example["label"], found.raw_outputs.tolist(), found.outputs.tolist(), list(found.notes)
+
+    results = list(_with_progress(stream_across_processes(work, _labelled_rows(predictor, flags))))
+    if not results:
+        raise InputError(f"{flags['dataset']} has no rows to evaluate.")
+    logger.info(f"Scored {len(results)} rows.")
+    targets, raw, debiased, notes = zip(*results, strict=True)
+    for name, count in Counter(name for names in notes for name in names if name in _NOTES).items():
+        logger.info(f"{count} of {len(results)} rows {_NOTES[name]}.")
+    scores = {"model": score(raw, targets, predictor.labels)}
+    if predictor.calibration is not None and flags["debias"] is not False:
+        scores["debiased"] = score(debiased, targets, predictor.labels)
+    if is_main_process():
+        print(json.dumps(scores, indent=2))
+
+
+def calibrate(parser: FlagParser) -> None:
+    parser.add("--output_dir", "Save a calibrated copy here. By default, the checkpoint itself is updated.", type=Path)
+    flags, predictor = _parse_and_load(parser, "validation", TFCDArguments)
+    source, copy, model = flags["model"], flags["output_dir"], predictor.model
+    config = pick(TFCDArguments, flags).config()
+    if copy is None and not Path(source).is_dir():
+        raise InputError(f"{source} is not a folder, so pass --output_dir for the calibrated copy.")
+    if copy is not None and copy.exists() and (copy.is_file() or any(copy.iterdir())):
+        raise InputError(f"{copy} is not empty. Choose another --output_dir.")
+    examples = map(_example_of, _labelled_rows(predictor, flags))
+    report = predictor.calibrate(recording_calibration(model, examples), config)
+    if is_main_process():
+        options = {"card_from": source, "manifest": manifest_of(model), "config_only": copy is None}
+        saving.save_checkpoint(model, predictor.processor, copy or source, **options)
+        print(report)
+
+
+def push(parser: FlagParser) -> None:
+    parser.add("source", "The folder of a CaMIB checkpoint, or of any sequence classifier.")
+    parser.add("repo_id", "Where to publish it, such as org/camib.")
+    parser.add("--private", "Create the repository private.", action="store_const", const=True)
+    parser.add("--revision", "The branch to commit to. It is created if need be.")
+    parser.add("--token", "A write token. By default, the one that `hf auth login` saved, or HF_TOKEN.")
+    flags = parser.parse()
+    saving.check_can_publish(flags["repo_id"], flags["token"])
+    predictor = Predictor.from_pretrained(source := flags.pop("source"), any_classifier=True)
+    logger.info(f"Published {saving.publish(predictor.model, predictor.processor, card_from=source, **flags)}")
 
 
 def _add_prediction_flags(parser: FlagParser) -> None:
@@ -31,48 +125,40 @@ def _add_prediction_flags(parser: FlagParser) -> None:
     parser.add("--precision", "int8 is faster on a CPU, and less exact.", choices=PRECISIONS, default="float32")
 
 
-def _prediction_settings(flags: dict[str, Any]) -> dict[str, Any]:
+def _settings(flags: Flags) -> dict[str, Any]:
     return {name: flags[name] for name in ("debias", "batch_size", "precision")}
 
 
-def predict(parser: FlagParser) -> None:
-    from hf_camib.inference.checkpoint_commands import predict_file
-
-    parser.add("--output", "A CSV, TSV, JSON, JSON Lines or Parquet file. By default, CSV on stdout.", type=Path)
-    parser.add("--subtitles", "A recording's SRT or VTT file, or a folder of them, to take utterances from.", type=Path)
-    _add_prediction_flags(parser)
-    flags, predictor, data = _parse_model_and_rows(parser, None)
-    predict_file(predictor, data, flags["split"], flags["output"], flags["subtitles"], **_prediction_settings(flags))
-
-
-def evaluate(parser: FlagParser) -> None:
-    from hf_camib.inference.checkpoint_commands import evaluate_file
-
-    _add_prediction_flags(parser)
-    flags, predictor, data = _parse_model_and_rows(parser, "test")
-    scores = evaluate_file(predictor, data, flags["split"], **_prediction_settings(flags))
-    if is_main_process():
-        print(json.dumps(scores, indent=2))
+def _parse_and_load(parser: FlagParser, split: str | None, *groups: Any) -> tuple[Flags, Predictor]:
+    """The model goes on this process's device, joined up with the others when under `accelerate launch`."""
+    parser.add("model", "The folder or Hub id of a CaMIB checkpoint, or of any sequence classifier.")
+    recordings = "" if split else " Or a long recording, or a folder of them."
+    parser.add("dataset", f"A table, a folder of tables by split, a Hub id or a benchmark's name.{recordings}")
+    parser.add("--split", "Which split to read, if the data has splits.", choices=SPLITS, default=split)
+    parser.add("--revision", "The checkpoint's branch, tag or commit on the Hub.")
+    flags = parser.parse(DataArguments, *groups)
+    data, state = pick(DataArguments, flags), PartialState(cpu=not torch.accelerator.is_available())
+    device = "cpu" if flags.get("precision") == "int8" else state.device
+    predictor = Predictor.from_pretrained(flags["model"], device, any_classifier=True, revision=flags["revision"])
+    predictor.across_processes = True
+    if data.label_range and predictor.labels == UNKNOWN_SCALE:
+        predictor.model.config.label_range = data.label_range
+    return flags, predictor
 
 
-def calibrate(parser: FlagParser) -> None:
-    from hf_camib.inference.checkpoint_commands import calibrate_checkpoint
-    from hf_camib.tfcd.arguments import TFCDArguments
-
-    parser.add("--output_dir", "Save a calibrated copy here. By default, the checkpoint itself is updated.", type=Path)
-    flags, predictor, data = _parse_model_and_rows(parser, "validation", TFCDArguments)
-    config = pick(TFCDArguments, flags).config()
-    report = calibrate_checkpoint(flags["model"], predictor, data, flags["split"], config, flags["output_dir"])
-    if is_main_process():
-        print(report)
+def _labelled_rows(predictor: Predictor, flags: Flags) -> Iterator[Row]:
+    predictor.require_scale()
+    return rows_for(predictor.model, pick(DataArguments, flags), flags["split"], predictor.labels)
 
 
-def push(parser: FlagParser) -> None:
-    from hf_camib.inference.checkpoint_commands import push_checkpoint
+def _predict(predictor: Predictor, rows: Iterable[Row], flags: Flags) -> Iterator[tuple[Row, Prediction]]:
+    kept, read = tee(rows)
+    return zip(kept, predictor.predict(map(_example_of, read), **_settings(flags)), strict=True)
 
-    parser.add("source", "The folder of a CaMIB checkpoint, or of any sequence classifier.")
-    parser.add("repo_id", "Where to publish it, such as org/camib.")
-    parser.add("--private", "Create the repository private.", action="store_const", const=True)
-    parser.add("--revision", "The branch to commit to. It is created if need be.")
-    parser.add("--token", "A write token. By default, the one that `hf auth login` saved, or HF_TOKEN.")
-    logger.info(f"Published {push_checkpoint(**parser.parse())}")
+
+def _example_of(row: Row) -> Example:
+    return {**row.example, "id": f"at {row.where}"}  # Errors name an example by its id.
+
+
+def _with_progress(rows: Iterable[Any]) -> Iterable[Any]:
+    return tqdm(rows, "Predicting", unit=" rows", leave=False, disable=not is_main_process())

@@ -25,12 +25,18 @@ def answers_to(prediction: Prediction, labels: Labels) -> list[dict[str, Any]]:
     return sorted(answers, key=lambda answer: -answer["score"])
 
 
-def as_columns(prediction: Prediction, labels: Labels) -> dict[str, Any]:
-    """The answer as the cells of a table's row."""
+def with_answer(cells: dict[str, Any], prediction: Prediction, labels: Labels) -> dict[str, Any]:
+    """A table's row with the answer's columns added. Where a name is taken, ours gets a prefix."""
     best, scores = answers_to(prediction, labels)[0], _scores(prediction.outputs, labels)
     notes = "; ".join(_describe(name, note) for name, note in prediction.notes.items())
     columns = {"prediction": best["label"], "score": best["score"], "notes": notes}
-    return columns | {f"probability_{name}": score for name, score in zip(labels.names, scores, strict=False)}
+    columns |= {f"probability_{name}": score for name, score in zip(labels.names, scores, strict=False)}
+    cells = dict(cells)
+    for name, value in columns.items():
+        while name in cells:
+            name = f"camib_{name}"
+        cells[name] = value
+    return cells
 
 
 def _scores(outputs: NDArray, labels: Labels) -> list[float]:

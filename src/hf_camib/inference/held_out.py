@@ -39,11 +39,8 @@ def recording_calibration(model: Any, examples: Iterable[Example]) -> Iterator[E
     model.manifest = manifest_of(model).with_calibration(keys)
 
 
-def rows_for(
-    model: Any, data: DataArguments, split: str | None, labelled: bool, labels: Labels | None = None
-) -> Iterator[Row]:
-    """All rows, or those that may count as `split`. `labels` are for a model whose config has none."""
-    labels = (labels or model.config.labels) if labelled else None
+def rows_for(model: Any, data: DataArguments, split: str | None, labels: Labels | None = None) -> Iterator[Row]:
+    """All rows, or those that may count as `split`. They are labelled only if the model's `labels` are given."""
     manifest, record = manifest_of(model), getattr(model.config, "record", None) or {}
     options = manifest.options or record.get("settings", {})
     is_same = options.get("dataset") in (data.dataset, Path(data.dataset).stem, Path(data.dataset).resolve().name)

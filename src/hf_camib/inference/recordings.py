@@ -14,6 +14,7 @@ from hf_camib.runtime.logging import logger
 
 _DEFAULT_TURNS = 2  # For a model whose training rows came with contexts of their own.
 _SUBTITLE_SUFFIXES = (".srt", ".vtt")
+_TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".parquet", ".xlsx", ".gz")
 
 
 def predict_timeline(
@@ -51,14 +52,22 @@ def with_preceding_turns(examples: Iterable[Example], turns: int) -> Iterator[Ex
         yield example
 
 
-def recordings_in(folder: Path) -> list[Path]:
+def names_recordings(source: Path, output: Path | None) -> bool:
+    """A folder is one of recordings unless a table in it, other than an earlier `output`, describes them."""
+    if not source.is_dir():
+        return media_kind(source) in ("audio", "video")
+    tables = {path.resolve() for path in source.iterdir() if path.suffix.lower() in _TABLE_SUFFIXES}
+    return bool(_recordings_in(source)) and not tables - {output and output.resolve()}
+
+
+def _recordings_in(folder: Path) -> list[Path]:
     return [path for path in sorted(folder.iterdir()) if media_kind(path) in ("audio", "video") and path.name[0] != "."]
 
 
 def _recordings(source: Any, subtitles: Any) -> list[tuple[dict[str, str], Any, Any]]:
     if not (isinstance(source, str | os.PathLike) and os.path.isdir(source)):  # noqa: PTH112 (It may be a `data:` address.)
         return [({}, source, subtitles)]
-    if not (paths := recordings_in(Path(source))):
+    if not (paths := _recordings_in(Path(source))):
         raise InputError(f"{source} holds no sound or video file.")
     if subtitles is not None and not Path(subtitles).is_dir():
         raise InputError("For a folder of recordings, the subtitles must be a folder of files named as they are.")
