@@ -81,7 +81,7 @@ def test_the_commands_calibrate_a_copy_that_gives_tfcds_answers(folder, reviews,
     assert positive(detect(TEXTS, top_k=None, debias=False)) != pytest.approx(expected, abs=1e-3)
     assert softmax(TFCD.from_pretrained(copy)(TEXTS), axis=1)[:, 1] == pytest.approx(expected, abs=1e-5)
     card = ModelCard.load(copy / "README.md")
-    assert check_task(card.data.pipeline_tag)[1]["impl"] is type(detect).__base__
+    assert check_task(card.data.pipeline_tag)[1]["impl"] is type(detect)
     assert "not `text-classification`" in card.text and "from every input: day" in card.text
 
     table = tiny.write_rows(tmp_path / "new.jsonl", [{"text": f"x {text}", "label": "positive"} for text in TEXTS])

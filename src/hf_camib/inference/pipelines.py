@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Iterator, Sized
 from os import PathLike
 from pathlib import Path
-from typing import Any, ClassVar, NoReturn
+from typing import Any, NoReturn
 
 from torch.utils.data import DataLoader, Dataset
 from transformers import AutoModelForSequenceClassification, Pipeline
 from transformers.pipelines import PIPELINE_REGISTRY
 
-from hf_camib.example import Example, each_example, is_single
+from hf_camib.example import TASKS, Example, each_example, is_single
 from hf_camib.hub import saving
 from hf_camib.inference.answers import answers_to
 from hf_camib.inference.held_out import manifest_of, recording_calibration
@@ -50,13 +50,12 @@ class CamibPipeline(Pipeline):
         num_workers: How many processes read the items of a PyTorch data set.
     """
 
-    model_task: ClassVar[str | None] = None
     _load_processor = _load_tokenizer = None  # A model has one or the other.
     _load_image_processor = _load_video_processor = _load_feature_extractor = False  # type: ignore[assignment]
 
     def __init__(self, model: Any, processor: Any = None, tokenizer: Any = None, **kwargs: Any) -> None:
         if isinstance(model.config, CamibConfig):
-            self._check_task(model.config.task)
+            _check_task(kwargs.get("task", "").removeprefix("multimodal-"), model.config.task)
             processor, tokenizer = processor or _saved_processor(model), None
         elif tokenizer is None:
             raise InputError("The pipeline needs the classifier's tokenizer: save it beside the model, or pass it.")
@@ -66,34 +65,28 @@ class CamibPipeline(Pipeline):
         super().__init__(model, tokenizer=tokenizer, processor=processor, **kwargs)
         self.predictor = Predictor(model, processor if tokenizer is None else tokenizer)
 
-    def _check_task(self, task: str | None) -> None:
-        if self.model_task and task not in (None, self.model_task):
-            raise InputError(
-                f"Expected a checkpoint trained for {self.model_task}, but this one was trained for {task}. "
-                f'Use pipeline("multimodal-{task}", ...).'
-            )
-
     def _sanitize_parameters(self, **settings: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
         if unknown := set(settings) - set(_SETTINGS):
             raise InputError(f"Unknown setting {min(unknown)!r}. Use {', '.join(_SETTINGS)}.")
         check_precision(self.model, settings.get("precision", "float32"))
-        given = {name: value for name, value in settings.items() if value is not None or name in ("top_k", "debias")}
-        check_ranges({name: value for name, value in given.items() if value is not None}, _RANGES)
+        given = {name: value for name, value in settings.items() if value is not None}
+        check_ranges(given, _RANGES)
         if "truncation" in given:
             given["truncation"] = given["truncation"] not in (False, "do_not_truncate")
-        groups = (
+        given |= {name: settings[name] for name in ("top_k", "debias") if name in settings}  # `None` is a value here.
+        preprocess, forward, postprocess = (
             {name: given[name] for name in names if name in given} for names in (_PREPROCESS, _FORWARD, ["top_k"])
         )
-        return tuple(groups)  # type: ignore[return-value]
+        return preprocess, forward, postprocess
 
-    def _settings(self, **settings: Any) -> Iterator[dict[str, Any]]:
+    def _settings(self, **settings: Any) -> tuple[dict[str, Any], ...]:
         """A call's settings over the pipeline's own, for `preprocess`, `_forward` and `postprocess`."""
-        own = (
-            {"num_workers": self._num_workers} | self._preprocess_params,
-            {"batch_size": self._batch_size} | self._forward_params,
-            self._postprocess_params,
+        preprocess, forward, postprocess = self._sanitize_parameters(**settings)
+        return (
+            {"num_workers": self._num_workers} | self._preprocess_params | preprocess,
+            {"batch_size": self._batch_size} | self._forward_params | forward,
+            self._postprocess_params | postprocess,
         )
-        return (first | second for first, second in zip(own, self._sanitize_parameters(**settings), strict=True))
 
     def __call__(self, inputs: Any, **settings: Any) -> Any:  # type: ignore[override]
         preprocess, forward, postprocess = self._settings(**settings)
@@ -149,18 +142,6 @@ class CamibPipeline(Pipeline):
         return saving.publish(self.model, self.predictor.processor, repo_id, **options)
 
 
-class SarcasmPipeline(CamibPipeline):
-    model_task = "sarcasm"
-
-
-class HumorPipeline(CamibPipeline):
-    model_task = "humor"
-
-
-class SentimentPipeline(CamibPipeline):
-    model_task = "sentiment"
-
-
 class _NoDefaultModel(dict):
     """Stands where the registry keeps a task's default model, which `pipeline` reads only when it is given none."""
 
@@ -172,10 +153,19 @@ class _NoDefaultModel(dict):
 
 
 def register_pipelines() -> None:
-    for kind in (SarcasmPipeline, HumorPipeline, SentimentPipeline, CamibPipeline):
-        default = {"model": SENTIMENT_MODEL} if kind is SentimentPipeline else _NoDefaultModel(model=None)
-        task = f"multimodal-{kind.model_task or 'classification'}"
-        PIPELINE_REGISTRY.register_pipeline(task, kind, AutoModelForSequenceClassification, default, "multimodal")
+    for task in (*TASKS, "classification"):
+        default = {"model": SENTIMENT_MODEL} if task == "sentiment" else _NoDefaultModel(model=None)
+        PIPELINE_REGISTRY.register_pipeline(
+            f"multimodal-{task}", CamibPipeline, AutoModelForSequenceClassification, default, "multimodal"
+        )
+
+
+def _check_task(wanted: str, trained_for: str | None) -> None:
+    if wanted in TASKS and trained_for not in (None, wanted):
+        raise InputError(
+            f"Expected a checkpoint trained for {wanted}, but this one was trained for {trained_for}. "
+            f'Use pipeline("multimodal-{trained_for}", ...).'
+        )
 
 
 def _saved_processor(model: Any) -> CamibProcessor:
