@@ -20,7 +20,7 @@ from hf_camib.runtime.errors import InputError
 
 
 def write(path, content):
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(content, encoding="utf-8")
     return str(path)
 
@@ -329,6 +329,33 @@ def test_a_folder_of_media_by_class(tmp_path, kind, suffix):
             assert Path(row[kind]).read_text().split()[1] == corpus.labels.names[row["label"]]
     flat = tmp_path / "test" / "cat"
     assert [example[kind] for example in examples(flat)] == [str(flat / f"{number}{suffix}") for number in range(3)]
+
+
+@pytest.mark.parametrize(
+    ("train", "test", "other"),
+    [("train", "test", "extra"), ("seg_train", "Seg-Test", "pred"), ("a/train", "a/test", "b")],
+)
+def test_split_folders_of_media_are_followed_whatever_lies_beside_them(tmp_path, train, test, other):
+    for part, count in ((train, 10), (test, 3), (other, 1)):
+        for name in (f"{part}/{label}/{number}.png" for label in ("cat", "dog") for number in range(count)):
+            write(tmp_path / name, name)
+    corpus = load(tmp_path)
+    assert (corpus.labels.names, sizes(corpus)) == (("cat", "dog"), [18, 2, 6])
+    assert all(Path(name).is_relative_to(tmp_path / test) for name in corpus.splits["test"]["image"])
+
+
+def test_a_class_may_be_called_train(tmp_path):
+    for name in (f"{label}/{number}.png" for label in ("car", "train") for number in range(10)):
+        write(tmp_path / name, name)
+    assert load(tmp_path).labels.names == ("car", "train")
+
+
+def test_metadata_gives_its_files_and_splits_however_their_paths_are_written(tmp_path):
+    write(tmp_path / "metadata.csv", "file_name,text\n,a\n./Train/1.png,b\nTest\\2.png,c\ndata/test/3.png,d\n")
+    assert [(example["text"], "image" in example) for example in examples(tmp_path, "train")] == [
+        ("a", False),
+        ("b", True),
+    ]
 
 
 @pytest.mark.parametrize("at_the_top", [False, True])

@@ -27,7 +27,7 @@ BATCH_ROWS = 1000
 BATCH_BYTES = 4 * 2**20
 MATRIX_TYPES = dict.fromkeys(STREAMS, "float32") | {"word_times": "float64"}
 _TEXTS = ("id", "text", "words", "context", "group", "domain", "feature_source")
-CACHE_VERSION = 4  # Raise it whenever a reader gives other rows for the same files.
+CACHE_VERSION = 5  # Raise it whenever a reader gives other rows for the same files.
 
 
 def build_corpus(

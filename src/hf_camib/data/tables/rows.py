@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from hf_camib.data.context import preceding_turns
@@ -157,7 +157,8 @@ def _entries(source: TableSet, table: Table, options: TableOptions, ignored: Col
     ignored = {*ignored, *(["split"] if _splits_by_table(source, options) else [])}
     names = dict.fromkeys(name for _, cells in sample for name in cells)
     # In the folders that `datasets` lays out, metadata.csv gives each row's file.
-    kind = Path(table.name).name.startswith("metadata.") and media_kind(str(sample[0][1].get("file_name")))
+    kinds = filter(None, (media_kind(str(cells.get("file_name")).strip()) for _, cells in sample))
+    kind = next(kinds, None) if Path(table.name).name.startswith("metadata.") else None
     if kind and getattr(options, f"{kind}_column") is None:
         options = replace(options, **{f"{kind}_column": "file_name"})  # type: ignore[arg-type]
     columns = find_columns(names, options, table.name, ignored)
@@ -183,7 +184,8 @@ def _entries(source: TableSet, table: Table, options: TableOptions, ignored: Col
             if not (is_unused and is_empty(cells.get(columns["split"]))):
                 entry = replace(entry, split=_split_named(cells.get(columns["split"]), where))
         elif kind and table.split is None:
-            entry = replace(entry, split=SPLIT_NAMES.get(str(cells.get("file_name")).partition("/")[0]))
+            folders = PureWindowsPath(str(cells.get("file_name")).lower()).parent.parts  # Either slash separates.
+            entry = replace(entry, split=next(filter(None, map(SPLIT_NAMES.get, folders)), None))
         yield entry
 
 

@@ -86,17 +86,24 @@ def _media_tables(folder: Path) -> list[Table]:
     """A row for each picture, sound or video, laid out as `datasets` does: [split/][class/]file."""
     files = sorted(path.relative_to(folder) for path in folder.rglob("*") if media_kind(path) and path.is_file())
     files = [file for file in files if not any(part.startswith((".", "__MACOSX")) for part in file.parts)]
-    has_splits = all(file.parts[0].lower() in SPLIT_NAMES for file in files if len(file.parts) > 1)
+    parts = {file: _split_folder(file) for file in files if len(file.parts) > 1}
+    # One such name among others is a class, as in car/, plane/ and train/.
+    has_splits = all(parts.values()) or len({_split_in(part) for part in parts.values() if part}) > 1
     rows: dict[str, list[dict[str, Any]]] = defaultdict(list)
     for file in files:
-        label = {"label": file.parent.name} if len(file.parts) > 1 + has_splits else {}
-        part = file.parts[0] if has_splits and len(file.parts) > 1 else ""
+        part = parts.get(file, "") if has_splits else ""
+        label = {} if file.parent == Path(part) else {"label": file.parent.name}
         rows[part].append({str(media_kind(file)): file.as_posix(), **label})
     names = {"label": sorted({row["label"] for part in rows.values() for row in part if "label" in row})}
     return [
         Table(name or folder.name, partial(enumerate, part, 1), names.copy, _split_in(name), folder, version=repr(part))
         for name, part in rows.items()
     ]
+
+
+def _split_folder(file: Path) -> str:
+    """The file's outermost folder that is named after a split, if any."""
+    return next((folder.as_posix() for folder in reversed(file.parents) if _split_in(folder.name)), "")
 
 
 def _by_split(tables: list[Table], where: str, remedy: str) -> list[Table]:
