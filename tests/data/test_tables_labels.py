@@ -114,6 +114,7 @@ def test_other_spellings_map_on_to_a_models_classes(tmp_path):
     [
         ("1|2", SARCASM_CLASSES, {}, "row 3: the label '2' is not one of"),
         ("0|-1", SARCASM_CLASSES, {}, "row 3: .* would both mean"),
+        ("not sarcastic|sarcastic|-1", SARCASM_CLASSES, {}, "row 4: .* would both mean"),
         ("positive", SARCASM_CLASSES, {}, "row 2: the label 'positive' is not one of"),
         ("A|B", SARCASM_CLASSES, {"positive_label": "C"}, "would both mean"),
         ("1", SARCASM_CLASSES, {"column": "literal", "label_column": "literal"}, "--positive_label"),

@@ -275,6 +275,13 @@ def test_minus_one_is_no_label_unless_training_rows_have_it(tmp_path):
     assert (load(tmp_path).labels.names, sizes(load(tmp_path))) == (("-1", "1"), [18, 2, 2])
 
 
+def test_minus_one_is_no_score_on_a_scale_from_zero(tmp_path):
+    write(tmp_path / "test.csv", "text,label\nunseen,-1.0\nunknown,-1.0\n")
+    write(tmp_path / "train.csv", "text,label\n" + "".join(f"text {row},{row / 4}\n" for row in range(20)))
+    corpus = load(tmp_path)
+    assert (corpus.labels.range, sizes(corpus)) == ((0, 5), [16, 2, 2])
+
+
 def test_a_guessed_id_that_repeats_is_not_an_id(tmp_path):
     lines = "".join(f"text {row},{row % 2},{row % 5}\n" for row in range(20))
     corpus = load(write(tmp_path / "a.csv", "Utterance,Sentiment,Utterance_ID\n" + lines))

@@ -127,7 +127,9 @@ class LabelMapper:
             remedy = "Use those names" + (", or name the positive one with --positive_label" * (len(names) == 2))
             raise InputError(f"{where}: the label {shown(key)!r} is not one of {', '.join(names)}. {remedy}.")
         for other, taken in self._seen.items():
-            if taken == index and (self._positive is not None or {type(key), type(other)} == {float}):
+            # Two words may be synonyms. Two numbers are not, and -1 beside a word marks a row with no label.
+            differ = self._positive is not None or {type(key), type(other)} == {float} or -1 in (key, other)
+            if taken == index and differ:
                 raise InputError(
                     f"{where}: the labels {shown(other)!r} and {shown(key)!r} would both mean {names[index]!r}. "
                     "Use one label for each class, and check --positive_label."

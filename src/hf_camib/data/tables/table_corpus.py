@@ -97,9 +97,9 @@ def _survey(source: TableSet, options: TableOptions, pin: Pin) -> tuple[list[Tab
                 raise
             logger.warning(f"{table.name} has no labels, so it is left out. `hf-camib predict` can score it.")
     trained = {outline.label for outline in outlines if outline.split == "train"}
-    # Beside classes that are words or count from 0, -1 is how GLUE and `datasets` mark a row with no label.
-    are_classes = all(isinstance(label, str) or (label >= 0 and label.is_integer()) for label in trained)
-    if are_classes and (unlabelled := [outline.where for outline in outlines if outline.label == -1]):
+    # Where no training label is negative, -1 is how GLUE and `datasets` mark a row with no label.
+    has_negatives = any(isinstance(label, float) and label < 0 for label in trained)
+    if not has_negatives and (unlabelled := [outline.where for outline in outlines if outline.label == -1]):
         left_out.places["label but -1"] = unlabelled
         outlines = [outline for outline in outlines if outline.label != -1]
     left_out.report()
