@@ -246,6 +246,14 @@ def test_pictures_need_no_text(tmp_path):
     assert (corpus.splits["train"].column_names, sizes(corpus)) == (["id", "image", "label"], [16, 2, 2])
 
 
+def test_text_under_an_unusual_name_is_not_dropped_for_the_pictures(tmp_path):
+    source = write(tmp_path / "a.csv", "author,day,post,image\nAnn Lee,4 May 2020,What a fine day,a.jpg\n")
+    with pytest.raises(InputError, match="'post' holds text"):
+        examples(source)
+    assert examples(source, text_column="post")[0]["text"] == "What a fine day"
+    assert "text" not in examples(source, text_column="")[0]
+
+
 def test_a_split_that_large_groups_take_far_from_its_shares_says_so(tmp_path, said):
     load(write(tmp_path / "a.csv", numbered(range(90))))
     assert "far from" not in said.text

@@ -12,6 +12,7 @@ from hf_camib.data.context import preceding_turns
 from hf_camib.data.parsing import SPLIT_NAMES, as_number
 from hf_camib.data.tables.cells import is_empty, to_example
 from hf_camib.data.tables.columns import CONTENT_ROLES, UnlabelledError, find_columns, plain_name
+from hf_camib.data.tables.grids import Record
 from hf_camib.data.tables.labels import LabelKey, LabelMapper, read_label
 from hf_camib.data.tables.options import TableOptions
 from hf_camib.data.tables.sources import Table, TableSet, open_source
@@ -22,6 +23,7 @@ from hf_camib.runtime.logging import logger
 # Rows of JSON may each leave keys out, so the columns are chosen from this many.
 COLUMN_SAMPLE_ROWS = 100
 THOUSANDS = re.compile(r"[+\N{MINUS SIGN}-]?[1-9]\d{0,2}[.,]\d{3}")
+SENTENCE = re.compile(r"[^\W\d]\S{0,30} \S{1,30} [^\W\d]")  # Three words, which few names or dates have.
 MARKS = {",": "comma", ".": "point"}
 
 
@@ -162,6 +164,8 @@ def _entries(source: TableSet, table: Table, options: TableOptions, ignored: Col
     if kind and getattr(options, f"{kind}_column") is None:
         options = replace(options, **{f"{kind}_column": "file_name"})  # type: ignore[arg-type]
     columns = find_columns(names, options, table.name, ignored)
+    if options.text_column is None and not columns.keys() & {"text", "words", "audio", "video"}:
+        _refuse_unread_text([name for name in names if name not in columns.values()], sample, table.name)
     logger.info(_understood(table.name, columns, names))
     class_names = table.class_names().get(columns.get("label", ""), ())
     prefix = "row" if len(source.tables) == 1 else plain_name(table.name.removeprefix(source.name + " "))
@@ -187,6 +191,17 @@ def _entries(source: TableSet, table: Table, options: TableOptions, ignored: Col
             folders = PureWindowsPath(str(cells.get("file_name")).lower()).parent.parts  # Either slash separates.
             entry = replace(entry, split=next(filter(None, map(SPLIT_NAMES.get, folders)), None))
         yield entry
+
+
+def _refuse_unread_text(unread: Iterable[str], sample: Sequence[Record], where: str) -> None:
+    """Pictures and features need no text, but a column of sentences under an unusual name is probably theirs."""
+    for name in unread:
+        texts = [cell for _, cells in sample if isinstance(cell := cells.get(name), str) and cell.strip()]
+        if 2 * sum(bool(SENTENCE.search(text)) for text in texts) > len(texts):
+            raise InputError(
+                f"{where} has no text column by a usual name, but {name!r} holds text. "
+                f"Pass --text_column {name!r} to read it, or --text_column '' to go without."
+            )
 
 
 def _with_clear_commas(entries: Iterable[Entry]) -> Iterator[Entry]:
