@@ -92,9 +92,16 @@ def test_of_few_recordings_overlapping_spans_stay_together():
     assert all(len(set(parts[row : row + 3])) == 1 for row in range(0, 90, 3))
 
 
-@pytest.mark.parametrize("shared", [{"text": "Okay."}, {"text": "Kids are talking by the door", "visual": [[1.0]]}])
-def test_a_stock_phrase_or_a_script_does_not_chain_the_speakers(shared):
-    parts = drawn([{"group": str(row // 4), **shared} for row in range(80)])
+@pytest.mark.parametrize("text", [None, "Kids are talking by the door"])
+def test_copies_of_a_row_of_features_stay_together(text):
+    parts = drawn([{"text": text, "acoustic": [[row // 4, 1.0]]} for row in range(80)])
+    assert Counter(parts) == {"train": 64, "validation": 8, "test": 8}
+    assert all(len(set(parts[row : row + 4])) == 1 for row in range(0, 80, 4))
+
+
+@pytest.mark.parametrize(("text", "frames"), [("Okay.", 0), ("Kids are talking by the door", 1)])
+def test_a_stock_phrase_or_a_script_does_not_chain_the_speakers(text, frames):
+    parts = drawn([{"group": str(row // 4), "text": text, "visual": [[row]] * frames} for row in range(80)])
     assert Counter(parts) == {"train": 64, "validation": 8, "test": 8}
     assert all(len(set(parts[row : row + 4])) == 1 for row in range(0, 80, 4))
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import regex
+import xxhash
 
 from hf_camib.example import STREAMS, has, words_of
 from hf_camib.runtime.digests import file_digest
@@ -34,7 +35,7 @@ class Links(NamedTuple):
     recording: str = ""
     start: float = 0.0
     end: float = math.inf
-    has_signal: bool = False  # It has a recording or features, so its text may be a script that many speakers read.
+    features: str = ""  # With the text, since rows that merely lack a face may all hold the same zeros.
 
 
 def normalize_text(text: str | None) -> str:
@@ -54,15 +55,16 @@ def links_of(example: Any) -> Links:
             return hashlib.sha256(file).hexdigest()
         return file_digest(Path(file)) if file and os.path.isfile(file) else file or ""  # noqa: PTH113
 
-    recording = name(example.get("video") or example.get("audio"))
+    text = normalize_text(" ".join(words_of(example)))
+    features = b"".join(np.asarray(example[stream], float).tobytes() for stream in STREAMS if has(example, stream))
     return Links(
         group=(example.get("group") or "").casefold(),
-        text=normalize_text(" ".join(words_of(example))),
+        text=text,
         picture=name(example.get("image")),
-        recording=recording,
+        recording=name(example.get("video") or example.get("audio")),
         start=example.get("start") or 0.0,
         end=example.get("end") or math.inf,
-        has_signal=bool(recording) or any(has(example, stream) for stream in STREAMS),
+        features=xxhash.xxh3_128_hexdigest(text.encode() + features) if features else "",
     )
 
 
@@ -102,13 +104,17 @@ def assign_splits(
 
 def find_blocks(links: Sequence[Links]) -> list[list[int]]:
     """Gather the rows that a split must not separate, also those that are linked through others."""
-    keys = [[row.group for row in links], [row.picture for row in links], _recording_keys(links)]
-    blocks = _connected(*keys, [row.text for row in links])
+    keys = [[row.group for row in links], [row.picture for row in links], [row.features for row in links]]
+    recordings = _recording_keys(links)
+    blocks = _connected(*keys, recordings, [row.text for row in links])
     if len(blocks) < ENOUGH_BLOCKS or max(map(len, blocks)) > len(links) / 2:
         # A script, or a stock phrase such as "okay", chains the groups and recordings that it recurs in.
-        recurs = [row.has_signal or (row.group and row.text.count(" ") < STOCK_PHRASE_WORDS) for row in links]
-        blocks = _connected(*keys, ["" if loose else row.text for row, loose in zip(links, recurs, strict=True)])
+        blocks = _connected(*keys, recordings, ["" if _may_recur(row) else row.text for row in links])
     return blocks
+
+
+def _may_recur(row: Links) -> bool:
+    return bool(row.recording or row.features or (row.group and row.text.count(" ") < STOCK_PHRASE_WORDS))
 
 
 def _recording_keys(links: Sequence[Links]) -> Sequence[Hashable]:

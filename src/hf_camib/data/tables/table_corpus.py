@@ -140,7 +140,7 @@ def _complete_split(outlines: Sequence[_Outline], scheme: LabelScheme, name: str
         held = {scheme.values[outline.label] for outline in outlines if outline.split == split}
         if absent := [name for index, name in enumerate(scheme.labels.names) if index not in held]:
             logger.warning(f"The {split} split has no rows of {', '.join(map(repr, absent))}.")
-    contents = [(one.split, one.links._replace(group="", has_signal=False)) for one in outlines]
+    contents = [(one.split, one.links._replace(group="")) for one in outlines]
     trained = {links for split, links in contents if split == "train"} - {Links()}
     if repeats := sum(links in trained for split, links in contents if split != "train"):
         logger.warning(f"{repeats} validation and test rows repeat a training row, so the scores may be too high.")
