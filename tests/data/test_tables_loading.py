@@ -402,9 +402,17 @@ def test_arrays_and_data_addresses_become_files_with_the_same_content(tmp_path):
     rate, read = wavfile.read(io.BytesIO(example["audio"]))
     assert (rate, read.T.tolist(), example["video"]) == (8000, samples, b"clip")
     assert np.array(Image.open(io.BytesIO(example["image"]))).tolist() == pixels
-    for bad, message in (({"audio": [0.5, 0.1]}, "'sampling_rate'"), ({"image": [[0.5]]}, "pixels from 0 to 255")):
+    for bad, message in (({"audio": [0.5, 0.1]}, "'sampling_rate'"), ({"image": [[-0.5]]}, "0 and 255")):
         with pytest.raises(InputError, match=f"row 1: .*{message}"):
             examples(write(tmp_path / "a.jsonl", json.dumps(bad)))
+
+
+def test_whole_number_samples_and_fractional_pixels_keep_their_scale(tmp_path):
+    row = {"audio": {"raw": [16384, -32768], "sampling_rate": 8000}, "image": [[0.2, 1.0]]}
+    (example,) = examples(write(tmp_path / "a.jsonl", json.dumps(row)))
+    samples = wavfile.read(io.BytesIO(example["audio"]))[1]
+    assert (samples.dtype, samples.tolist()) == (np.int16, [16384, -32768])
+    assert np.array(Image.open(io.BytesIO(example["image"]))).tolist() == [[51, 255]]
 
 
 def test_a_full_disk_is_one_message_and_spoils_no_later_load(tmp_path):

@@ -4,15 +4,13 @@ import io
 import json
 import math
 import re
-import struct
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, cast
-from urllib.request import urlopen
 
 import numpy as np
-from PIL import Image
 
+from hf_camib.data.inline_media import array_and_rate, array_to_image, array_to_wav, read_data_url
 from hf_camib.data.parsing import parse_time
 from hf_camib.data.tables.grids import EXACT_IN_EXCEL, MAX_CHARACTERS
 from hf_camib.example import MEDIA, STREAMS, Example, has, has_lone_surrogate
@@ -40,6 +38,8 @@ def to_example(cells: Mapping[str, Any], columns: Mapping[str, str], folder: Pat
                 example[role] = _media(role, cell, folder)
             elif role != "words" or "text" not in columns or _as_list(cell) is not None:  # Else a word count, say.
                 example[role] = CONVERTERS.get(role, _text)(cell)
+        except InputError as error:
+            raise InputError(f"{where}: in the column {column!r}, {error}") from error
         except ValueError as error:
             raise InputError(f"{where}: {cell!r:.60} in the column {column!r} {error}.") from error
     if example.get("end", math.inf) <= example.get("start", 0):
@@ -106,39 +106,22 @@ def _matrix(cell: Any) -> Any:
 
 def _media(role: str, cell: Any, folder: Path | None) -> str | bytes:
     """A path, a URL or a file's bytes, which is all that a cache or a converted folder has to store."""
-    if isinstance(cell, dict) and not has(cell, "array"):  # How `datasets` stores a file.
+    if role != "image" and (sound := array_and_rate(cell)):
+        return array_to_wav(*sound)
+    if role == "image" and isinstance(cell, list | np.ndarray):
+        array_to_image(cell).save(file := io.BytesIO(), "PNG")
+        return file.getvalue()
+    if isinstance(cell, dict):  # How `datasets` stores a file.
         cell = cell.get("bytes") or cell.get("path")
     if isinstance(cell, bytes):
         return cell
     if not isinstance(cell, str):
-        return _encoded(role, cell)
+        arrays = "an array of pixels" if role == "image" else "an 'array' with its 'sampling_rate'"
+        raise ValueError(f"must be a file's path, a URL, or {arrays}")
     place = cell.strip()
     if place.lower().startswith("data:"):
-        try:
-            return urlopen(place).read()
-        except ValueError as error:
-            raise ValueError("is a damaged data: address") from error
+        return read_data_url(place)
     return place if folder is None or URL.match(place) else str(folder / place.replace("\\", "/"))
-
-
-def _encoded(role: str, cell: Any) -> bytes:
-    """Samples as a WAV file, or pixels as a PNG file: neither loses anything."""
-    from scipy.io import wavfile
-
-    file = io.BytesIO()
-    try:
-        if role == "image":
-            pixels = np.asarray(cell)
-            if (pixels != pixels.astype(np.uint8)).any():
-                raise ValueError
-            Image.fromarray(pixels.astype(np.uint8)).save(file, "PNG")
-        else:
-            samples = np.asarray(cell["array"], dtype=np.float32)
-            wavfile.write(file, int(cell["sampling_rate"]), samples.T if len(samples) < samples.shape[-1] else samples)
-    except (ArithmeticError, LookupError, TypeError, ValueError, struct.error) as error:
-        arrays = "pixels from 0 to 255" if role == "image" else "an 'array' with its 'sampling_rate'"
-        raise ValueError(f"must be a file's path, a URL, or {arrays}") from error
-    return file.getvalue()
 
 
 CONVERTERS = {
