@@ -359,6 +359,12 @@ def test_split_folders_of_media_are_followed_whatever_lies_beside_them(tmp_path,
     assert all(Path(name).is_relative_to(tmp_path / test) for name in corpus.splits["test"]["image"])
 
 
+def test_a_folder_beside_a_lone_training_folder_is_no_class(tmp_path):
+    for name in (f"{part}/{number}.png" for part in ("train/cat", "train/dog", "unlabelled") for number in range(10)):
+        write(tmp_path / name, name)
+    assert load(tmp_path).labels.names == ("cat", "dog")
+
+
 def test_a_class_may_be_called_train(tmp_path):
     for name in (f"{label}/{number}.png" for label in ("car", "train") for number in range(10)):
         write(tmp_path / name, name)

@@ -87,13 +87,16 @@ def _media_tables(folder: Path) -> list[Table]:
     files = sorted(path.relative_to(folder) for path in folder.rglob("*") if media_kind(path) and path.is_file())
     files = [file for file in files if not any(part.startswith((".", "__MACOSX")) for part in file.parts)]
     parts = {file: _split_folder(file) for file in files if len(file.parts) > 1}
-    # One such name among others is a class, as in car/, plane/ and train/.
-    has_splits = all(parts.values()) or len({_split_in(part) for part in parts.values() if part}) > 1
+    # One such folder that holds only files, among others, is a class: car/, plane/ and train/.
+    holds_classes = any(part and file.parent != Path(part) for file, part in parts.items())
+    has_splits = holds_classes or all(parts.values()) or len({_split_in(part) for part in parts.values() if part}) > 1
     rows: dict[str, list[dict[str, Any]]] = defaultdict(list)
     for file in files:
         part = parts.get(file, "") if has_splits else ""
         label = {} if file.parent == Path(part) else {"label": file.parent.name}
         rows[part].append({str(media_kind(file)): file.as_posix(), **label})
+    if len(rows) > 1 and (others := rows.pop("", None)):
+        logger.info(f"Not read, since they lie in no split's folder: {len(others)} files of {folder.name}.")
     names = {"label": sorted({row["label"] for part in rows.values() for row in part if "label" in row})}
     return [
         Table(name or folder.name, partial(enumerate, part, 1), names.copy, _split_in(name), folder, version=repr(part))
