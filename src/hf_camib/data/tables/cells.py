@@ -4,7 +4,7 @@ import io
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, cast
 
@@ -17,7 +17,6 @@ from hf_camib.example import MEDIA, STREAMS, Example, has, has_lone_surrogate
 from hf_camib.runtime.errors import InputError
 
 URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
-MATRICES = (*STREAMS, "word_times")
 
 
 def is_empty(cell: Any) -> bool:
@@ -78,20 +77,14 @@ def _as_list(cell: Any) -> list[Any] | None:
     return cell if isinstance(cell, list) else None
 
 
-def _strings(items: list[Any]) -> list[str]:
+def _strings(cell: Any, split: Callable[[str], list[str]]) -> list[str]:
+    """The cell's list, or else the pieces of its text."""
+    items = _as_list(cell)
+    if items is None:
+        return split(_text(cell))
     if not all(isinstance(item, str) for item in items):
         raise ValueError("must be a list of strings")
     return items
-
-
-def _words(cell: Any) -> list[str]:
-    items = _as_list(cell)
-    return _text(cell).split() if items is None else _strings(items)
-
-
-def _context(cell: Any) -> list[str]:
-    items = _as_list(cell)
-    return [_text(cell)] if items is None else _strings(items)
 
 
 def _matrix(cell: Any) -> Any:
@@ -124,13 +117,10 @@ def _media(role: str, cell: Any, folder: Path | None) -> str | bytes:
     return place if folder is None or URL.match(place) else str(folder / place.replace("\\", "/"))
 
 
-CONVERTERS = {
-    "id": _name,
-    "group": _name,
-    "domain": _name,
-    "words": _words,
-    "context": _context,
-    "start": parse_time,
-    "end": parse_time,
-    **dict.fromkeys(MATRICES, _matrix),
+CONVERTERS: dict[str, Callable[[Any], Any]] = {
+    **dict.fromkeys(("id", "group", "domain"), _name),
+    **dict.fromkeys(("start", "end"), parse_time),
+    **dict.fromkeys((*STREAMS, "word_times"), _matrix),
+    "words": lambda cell: _strings(cell, str.split),
+    "context": lambda cell: _strings(cell, lambda text: [text]),
 }

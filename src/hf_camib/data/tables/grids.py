@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from importlib.util import find_spec, module_from_spec
 from itertools import chain, islice, zip_longest
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from hf_camib.data.tables.columns import header_names, is_data_row, plain_name
 from hf_camib.data.tables.options import TableOptions
@@ -39,20 +39,36 @@ def read_lines(file: IO[bytes], path: Path, options: TableOptions) -> Iterator[s
             yield line
 
 
+class _Header(NamedTuple):
+    """A file's header row, as one delimiter cuts it."""
+
+    delimiter: str
+    start: int
+    cells: list[str]
+    known: set[str]
+    is_regular: bool  # It has several cells, and each row below has as many.
+
+    def rank(self) -> tuple[int, ...]:
+        return len(self.known), -self.start, self.is_regular, 0 if self.is_regular else len(self.cells)
+
+
+def _possible_headers(top: Sequence[str], delimiters: str, options: TableOptions) -> Iterator[_Header]:
+    for delimiter in delimiters:
+        rows = [next(_csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True)) for line in top]
+        if found := _find_header(rows, options):
+            known, start = found
+            widths = {len(row) for row in rows[start:] if not _is_blank(row)}
+            yield _Header(delimiter, start, rows[start], known, is_regular=len(widths) == 1 and widths != {1})
+
+
 def read_delimited(file: IO[bytes], path: Path, options: TableOptions) -> Iterator[Record]:
     lines = read_lines(file, path, options)
     top = list(islice(lines, HEADER_SEARCH_ROWS + 1))
-    candidates = []
-    for delimiter in ",;\t|" if suffix_of(path) == ".csv" else "\t,;|":  # Of equals, the first wins.
-        rows = [next(_csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True)) for line in top]
-        if header := _find_header(rows, options):
-            (known, start), width = header, len(rows[header[1]])
-            is_regular = width > 1 and all(len(row) == width for row in rows[start:] if not _is_blank(row))
-            candidates.append(((len(known), -start, is_regular, is_regular or width), known, rows[start], delimiter))
-    if not candidates:
+    delimiters = ",;\t|" if suffix_of(path) == ".csv" else "\t,;|"  # Of equals, the first wins.
+    header = max(_possible_headers(top, delimiters, options), key=_Header.rank, default=None)
+    if header is None:
         return
-    (_, place, is_regular, _), known, first, delimiter = max(candidates, key=lambda candidate: candidate[0])
-    start = -place
+    delimiter, start, first, known, is_regular = header
     has_columns = len(known) > 1 or known & {"text", plain_name(options.text_column)} or is_data_row(first, options)
     if suffix_of(path) == ".txt" and not has_columns and not (delimiter == "\t" and is_regular):
         texts = enumerate(chain(top, lines), 1)

@@ -181,8 +181,8 @@ def _counted(survey: LabelSurvey) -> str:
 
 
 def _summary(scheme: LabelScheme, survey: LabelSurvey) -> str:
-    if scheme.labels.range is not None:
-        return "Labels: scores from {:g} to {:g}.".format(*scheme.labels.range)
+    if scheme.labels.is_regression:
+        return f"Labels: {scheme.labels}."
     parts = []
     for key in sorted(survey.counts, key=scheme.values.__getitem__):
         name, count = scheme.labels.names[scheme.values[key]], survey.counts[key]

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 from hf_camib.data.parsing import as_number
@@ -144,14 +144,10 @@ class LabelMapper:
         task = task_of(self._names)
         if said is None or (said[0] and task and said[0] != task):
             return None
-        sides = _sides(self._names)
+        sides = {known[1]: index for name, index in self._names.items() if (known := meaning(name))}
         if len(sides) == 2:
             return sides[said[1]]
         return None if numbered or (said[0] and not task) else said[1]
-
-
-def _sides(names: Mapping[LabelKey, int]) -> dict[int, int]:
-    return {said[1]: index for name, index in names.items() if (said := meaning(name))}
 
 
 def check_score(key: LabelKey, bounds: tuple[float, float], where: str) -> float:

@@ -44,9 +44,9 @@ class Entry(Row):
     class_names: Sequence[str]
     columns: Mapping[str, str]  # Each role's column.
 
-    @property
-    def is_blank(self) -> bool:
-        return not (self.example.get("text") or self.example.keys() & CONTENT_ROLES - {"text"})
+
+def _is_blank(example: Example) -> bool:
+    return not (example.get("text") or example.keys() & CONTENT_ROLES - {"text"})
 
 
 class MissingSplitError(InputError):
@@ -103,9 +103,9 @@ class LeftOut:
         self.places: dict[str, list[str]] = defaultdict(list)
 
     def label_of(self, entry: Entry) -> LabelKey | None:
-        key = None if entry.is_blank else read_label(entry.label, entry.where)
+        key = None if _is_blank(entry.example) else read_label(entry.label, entry.where)
         if key is None:
-            self.places["text or media" if entry.is_blank else "label"].append(entry.where)
+            self.places["text or media" if _is_blank(entry.example) else "label"].append(entry.where)
         return key
 
     def report(self) -> None:
@@ -128,7 +128,7 @@ def _splits_by_table(source: TableSet, options: TableOptions) -> bool:
 def read_entries(
     source: TableSet, table: Table, options: TableOptions, ignored: Collection[str] = ()
 ) -> Iterator[Entry]:
-    entries = _with_clear_commas(_entries(source, table, options, ignored))
+    entries = _checking_decimal_marks(_entries(source, table, options, ignored))
     return _with_context(list(entries), options.context_turns, table.name) if options.context_turns else entries
 
 
@@ -166,7 +166,7 @@ def _entries(source: TableSet, table: Table, options: TableOptions, ignored: Col
     columns = find_columns(names, options, table.name, ignored)
     if options.text_column is None and not columns.keys() & {"text", "words", "audio", "video"}:
         _refuse_unread_text([name for name in names if name not in columns.values()], sample, table.name)
-    logger.info(_understood(table.name, columns, names))
+    logger.info(_column_summary(table.name, columns, names))
     class_names = table.class_names().get(columns.get("label", ""), ())
     prefix = "row" if len(source.tables) == 1 else plain_name(table.name.removeprefix(source.name + " "))
     for position, (number, cells) in enumerate(chain(sample, records), 1):
@@ -176,21 +176,22 @@ def _entries(source: TableSet, table: Table, options: TableOptions, ignored: Col
             found = find_columns(names, options, where, ignored)
             if found.keys() - columns.keys():
                 columns = found | columns
-                logger.info(_understood(where, columns, names))
+                logger.info(_column_summary(where, columns, names))
         example = to_example(cells, columns, table.folder, where)
-        example.setdefault("id", f"{prefix}-{position}")
+        default_id = f"{prefix}-{position}"
+        example.setdefault("id", default_id)
         label: Any = cells.get(columns["label"]) if "label" in columns else None
         if class_names and not isinstance(label, str):
             label = class_names[label] if label in range(len(class_names)) else None
-        entry = Entry(cells, example, where, f"{prefix}-{position}", table.split, label, class_names, columns)
+        split = table.split
         if "split" in columns:
-            is_unused = entry.is_blank or ("label" in columns and is_empty(label))
+            is_unused = _is_blank(example) or ("label" in columns and is_empty(label))
             if not (is_unused and is_empty(cells.get(columns["split"]))):
-                entry = replace(entry, split=_split_named(cells.get(columns["split"]), where))
-        elif kind and table.split is None:
+                split = _split_named(cells.get(columns["split"]), where)
+        elif kind and split is None:
             folders = PureWindowsPath(str(cells.get("file_name")).lower()).parent.parts  # Either slash separates.
-            entry = replace(entry, split=next(filter(None, map(SPLIT_NAMES.get, folders)), None))
-        yield entry
+            split = next(filter(None, map(SPLIT_NAMES.get, folders)), None)
+        yield Entry(cells, example, where, default_id, split, label, class_names, columns)
 
 
 def _refuse_unread_text(unread: Iterable[str], sample: Sequence[Record], where: str) -> None:
@@ -204,7 +205,7 @@ def _refuse_unread_text(unread: Iterable[str], sample: Sequence[Record], where: 
             )
 
 
-def _with_clear_commas(entries: Iterable[Entry]) -> Iterator[Entry]:
+def _checking_decimal_marks(entries: Iterable[Entry]) -> Iterator[Entry]:
     """`1,250` is 1.25 only where a number such as `0,5` shows that commas mark decimals; `1.250` is then in doubt."""
     doubtful: dict[str, str] = {}
     decimal_marks = set()
@@ -230,7 +231,7 @@ def _split_named(cell: Any, where: str) -> str:
     return split
 
 
-def _understood(where: str, columns: Mapping[str, str], names: Collection[str]) -> str:
+def _column_summary(where: str, columns: Mapping[str, str], names: Collection[str]) -> str:
     used = ", ".join(role if column == role else f"{role} from {column!r}" for role, column in columns.items())
     unused = ", ".join(repr(name) for name in names if name not in columns.values())
     return f"{where}: reading {used}." + (f" Not used: {unused}." if unused else "")

@@ -4,11 +4,10 @@ import base64
 import csv
 import io
 import json
-import math
 import re
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
@@ -26,7 +25,7 @@ PLAIN_ID = re.compile(r"[\w.\[\]-]+")  # Such as -3g5yACwYnA_10: it can call not
 PARQUET_BATCH_ROWS = 4096
 
 
-def write_records(path: Path | None, records: Iterable[Mapping[str, Any]]) -> None:
+def write_records(path: Path | None, records: Iterable[dict[str, Any]]) -> None:
     """Write rows in the format of the path's suffix, or as CSV to standard output, with flat memory.
 
     Rows wait in a temporary file until the last has come, since any of them may bring a new column.
@@ -54,31 +53,23 @@ def write_records(path: Path | None, records: Iterable[Mapping[str, Any]]) -> No
         raise InputError(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
-def _fill(spool: IO[str], records: Iterable[Mapping[str, Any]]) -> list[str]:
+def _fill(spool: IO[str], records: Iterable[dict[str, Any]]) -> list[str]:
     columns: dict[str, None] = {}
     for record in records:
         columns.update(dict.fromkeys(record))
-        spool.write(json.dumps(_plain(record)) + "\n")
+        spool.write(json.dumps(record, default=_plain) + "\n")
     return list(columns)
 
 
 def _spooled(spool: IO[str]) -> Iterator[dict[str, Any]]:
     spool.seek(0)
-    return map(json.loads, spool)
+    return map(json.JSONDecoder(parse_constant=lambda name: None).decode, spool)  # NaN and infinity become null.
 
 
 def _plain(value: Any) -> Any:
-    """A value that JSON can hold."""
+    """A stand-in for a value that JSON cannot hold."""
     if hasattr(value, "tolist"):
-        value = value.tolist()
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
-    if value is None or isinstance(value, str | int):
-        return value
-    if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return value.tolist()
     return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
 
 
