@@ -16,6 +16,8 @@ from hf_camib.data.splitting import assign_splits, find_blocks, links_of, strati
 from hf_camib.example import SPLITS, each_example, words_of
 from hf_camib.runtime.errors import InputError
 
+TEST_SHARE, VALIDATION_SHARE = 0.2, 0.1
+FRACTIONS = {"train": 1 - TEST_SHARE - VALIDATION_SHARE, "validation": VALIDATION_SHARE, "test": TEST_SHARE}
 VOCABULARY_SIZE = 2000
 MIN_ROWS_PER_WORD = 5
 PRIOR_ROWS = 5  # A word's mean label is shrunk as if it had this many more average rows, so rare words gain little.
@@ -30,7 +32,6 @@ class ShiftReport:
     random_shift: float  # The same measure for a stratified random split with the same seed.
     unit: str
     words: int
-    steps: int
     rows: dict[str, int]
     balance: dict[str, tuple[float, ...]]  # Each part's mean score, or its share of each class.
 
@@ -44,26 +45,17 @@ class ShiftReport:
 
 
 def shift_corpus(
-    corpus: Corpus,
-    *,
-    seed: int,
-    test_fraction: float = 0.2,
-    validation_fraction: float = 0.1,
-    steps: int | None = None,
-    keep_groups: bool = True,
+    corpus: Corpus, *, seed: int, steps: int | None = None, keep_groups: bool = True
 ) -> tuple[Corpus, ShiftReport]:
     """Pool a corpus' rows and split them so that words go with different labels in training and in test.
 
     Validation is a random part of what test leaves. By default, `steps` grows with the number of groups.
     """
     pool = concatenate_datasets(list(corpus.splits.values()))
-    outlines = ((one["label"], " ".join(words_of(one)), links_of(one)) for one in each_example(pool))
-    labels, texts, links = zip(*outlines, strict=True)
+    summaries = ((one["label"], " ".join(words_of(one)), links_of(one)) for one in each_example(pool))
+    labels, texts, links = zip(*summaries, strict=True)
     links = links if keep_groups else tuple(row._replace(group="") for row in links)
-    train_fraction = 1 - test_fraction - validation_fraction
-    fractions = dict(zip(SPLITS, (train_fraction, validation_fraction, test_fraction), strict=True))
-    names = assign_splits(labels, links, fractions=fractions, seed=seed)
-    drawn = np.array(names, dtype=object)
+    drawn = np.array(assign_splits(labels, links, fractions=FRACTIONS, seed=seed))
 
     values = np.array(labels)
     targets = values[:, None] if corpus.labels.is_regression else np.eye(len(corpus.labels.names))[values]
@@ -71,24 +63,19 @@ def shift_corpus(
     centred = (targets - targets.mean(0)) / ((values.std() or 1) if corpus.labels.is_regression else 2)
     statistics = _WordStatistics(texts, centred)
     blocks = find_blocks(links)
-    balance = _Balance(labels, centred if corpus.labels.is_regression else None, drawn == "test", test_fraction)
+    balance = _Balance(labels, centred if corpus.labels.is_regression else None, drawn == "test")
     if steps is None:
         steps = min(MAX_STEPS, 600 * len(blocks), 60_000 + 15 * len(blocks))
     rest = np.flatnonzero(~_anneal(statistics, balance, blocks, drawn == "test", steps, seed))
 
     parts = np.full(len(pool), "test", dtype=object)
-    parts[rest] = assign_splits(
-        values[rest].tolist(),
-        [links[row] for row in rest],
-        fractions={part: fractions[part] / (1 - test_fraction) for part in ("train", "validation")},
-        seed=seed,
-    )
+    fractions = {part: FRACTIONS[part] / (1 - TEST_SHARE) for part in ("train", "validation")}
+    parts[rest] = assign_splits(values[rest].tolist(), [links[row] for row in rest], fractions=fractions, seed=seed)
     report = ShiftReport(
         shift=statistics.shift(parts == "train", parts == "test"),
         random_shift=statistics.shift(drawn == "train", drawn == "test"),
         unit="standard deviations of the score" if corpus.labels.is_regression else "total variation distance",
         words=len(statistics.weights),
-        steps=steps,
         rows={part: int((parts == part).sum()) for part in SPLITS},
         balance={part: tuple(targets[parts == part].mean(0).tolist()) for part in SPLITS},
     )
@@ -135,10 +122,10 @@ def _gaps(train: np.ndarray, test: np.ndarray) -> np.ndarray:
 class _Balance:
     """How far test strays from its share of the rows and labels, in units of what is tolerated."""
 
-    def __init__(self, labels: Sequence[float], scores: np.ndarray | None, start: np.ndarray, fraction: float) -> None:
+    def __init__(self, labels: Sequence[float], scores: np.ndarray | None, start: np.ndarray) -> None:
         strata = np.array(stratify(labels))
         counts = np.column_stack([np.ones(len(strata)), strata[:, None] == np.unique(strata)])
-        wanted = counts.sum(0) * fraction
+        wanted = counts.sum(0) * TEST_SHARE
         tolerance = np.maximum(0.02 * wanted, 1)
         if scores is not None:  # Bands of scores may vary as in a random sample, while their mean is held.
             tolerance[1:] = np.maximum(tolerance[1:], np.sqrt(wanted[1:]))

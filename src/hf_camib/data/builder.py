@@ -46,12 +46,12 @@ def build_corpus(
         ctypes.CDLL(None).malloc_trim(0)  # It otherwise keeps all the memory that an unpickled file took.
     splits = builder.as_dataset()
     record = json.loads((Path(builder.cache_dir) / ExampleBuilder.RECORD).read_text())
-    logger.info("\n  ".join([f"{name}: {describe(splits)}", *record["tally"]]))
+    logger.info("\n  ".join([f"{name}: {_summary(splits)}", *record["tally"]]))
     metadata = Path(builder.cache_dir) / ExampleBuilder.METADATA
     return Corpus(name, splits, labels, record["fingerprint"], metadata_file=metadata, **fields)
 
 
-def describe(splits: datasets.DatasetDict) -> str:
+def _summary(splits: datasets.DatasetDict) -> str:
     """Row counts, stream widths and kinds of file, in a line."""
     features = next(iter(splits.values())).features
     counts = ", ".join(f"{len(rows)} {split}" for split, rows in splits.items())
@@ -97,8 +97,8 @@ class ExampleBuilder(datasets.ArrowBasedBuilder):
         if not spools:
             raise InputError("\n  ".join([f"{self._title} has no usable rows.", *tally.lines()]))
         names = sorted(spools, key=lambda split: SPLITS.index(split) if split in SPLITS else len(SPLITS))
-        summary = repr([self._labels, *((split, digests[split].hexdigest()) for split in names)])
-        record = {"fingerprint": xxhash.xxh3_64_hexdigest(summary.encode()), "tally": tally.lines()}
+        content = repr([self._labels, *((split, digests[split].hexdigest()) for split in names)])
+        record = {"fingerprint": xxhash.xxh3_64_hexdigest(content.encode()), "tally": tally.lines()}
         (folder / self.RECORD).write_text(json.dumps(record))
         self.info.features = self._schema.features
         return [datasets.SplitGenerator(split, {"spools": tuple(spools[split])}) for split in names]

@@ -4,6 +4,7 @@ The delivery shows in the voice, the face or both. Words alone can get 58% of th
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -44,14 +45,5 @@ def _generate(tally: Tally) -> Iterator[tuple[str, Example]]:
             streams = {name: random.normal(size=(len(words), dim)) for name, dim in DIMS.items()}
             for name in _CARRIERS[random.integers(len(_CARRIERS))]:
                 streams[name][:, :2] += 1.5 * tone
-            yield (
-                split,
-                {
-                    "id": f"{split}-{number}",
-                    "text": " ".join(words),
-                    "acoustic": streams["acoustic"],
-                    "visual": streams["visual"],
-                    "feature_source": "demo",
-                    "label": int(polarity != tone),
-                },
-            )
+            example: Any = {"id": f"{split}-{number}", "text": " ".join(words), "label": int(polarity != tone)}
+            yield split, example | streams | {"feature_source": "demo"}

@@ -65,12 +65,12 @@ def read_corpus(folder: str | Path) -> Corpus:
             )
         labels = Labels(**{key: tuple(value) for key, value in manifest["labels"].items() if value})
         paths = {split: _split_file(folder, split) for split in manifest["splits"]}
-        fields = {key: manifest[key] for key in FIELDS}
+        fields = {key: manifest[key] for key in FIELDS} | {"selection": manifest.get("selection", {})}
     except (OSError, json.JSONDecodeError, AttributeError, KeyError, TypeError) as error:
         raise InputError(f"{folder / MANIFEST} is missing or damaged ({error}). Convert the data again.") from error
     if missing := [path for path in paths.values() if not path.is_file()]:
         raise InputError(f"{missing[0]} is missing. Copy the whole folder, or convert the data again.")
-    read, fields["selection"] = partial(_read_rows, folder, paths), manifest.get("selection", {})
+    read = partial(_read_rows, folder, paths)
     return build_corpus(read=read, labels=labels, files=list(paths.values()), options={}, **fields)
 
 

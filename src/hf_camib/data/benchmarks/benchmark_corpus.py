@@ -4,7 +4,7 @@ import math
 import os
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -59,12 +59,12 @@ def _load(request: Request, data_dir: DataDir) -> Corpus:
     copy = _locate(request, path)
     read, options = partial(_usable_rows, copy), {**asdict(request), "media": copy.media}
     selection = {key: value for key, value in asdict(request).items() if key != "name" and value is not None}
-    fields = {"task": benchmark.task, "credit": benchmark.credit, "made_split": copy.made_split}
+    fields = {"task": benchmark.task, "credit": benchmark.credit, "made_split": copy.made_split, "selection": selection}
     corpus = build_corpus(name, read, labels=benchmark.labels, files=copy.files, options=options, **fields)
     rows = sum(corpus.splits.num_rows.values())
     if benchmark.rows and abs(rows / benchmark.rows - 1) > COUNT_TOLERANCE:
         logger.warning(f"This copy has {rows} rows and {name} has {benchmark.rows}, so scores will not be comparable.")
-    return replace(corpus, selection=selection)
+    return corpus
 
 
 def _check(request: Request) -> None:
@@ -107,11 +107,11 @@ def _usable_rows(copy: BenchmarkCopy, tally: Tally) -> Rows:
 
 def _draw_missing_splits(corpus: Corpus, pin: Pin) -> Corpus:
     """Share out the training rows or, failing those, the validation rows."""
-    donor = next((split for split in ("train", "validation") if split in corpus.splits), None)
-    if donor is None:
+    source = next((split for split in ("train", "validation") if split in corpus.splits), None)
+    if source is None:
         raise InputError(f"This copy of {corpus.name} has only test rows, which are never trained on. Add the others.")
-    rows = corpus.splits[donor]
-    held_out = {split: HELD_OUT_FRACTION for split in SPLITS[1:] if split == donor or split not in corpus.splits}
+    rows = corpus.splits[source]
+    held_out = {split: HELD_OUT_FRACTION for split in SPLITS[1:] if split == source or split not in corpus.splits}
     fractions = {"train": 1 - sum(held_out.values()), **held_out}
     groups = rows["group"][:] if "group" in rows.column_names else None
     # Short utterances such as "okay" recur, and would chain most videos into one block.
@@ -120,7 +120,7 @@ def _draw_missing_splits(corpus: Corpus, pin: Pin) -> Corpus:
     names = assign_splits(rows["label"][:], links, fractions=fractions, seed=SPLIT_SEED, pinned=pinned)
     drawn = {split: rows.select([row for row, name in enumerate(names) if name == split]) for split in fractions}
     logger.warning(
-        f"This copy of {corpus.name} has only {' and '.join(corpus.splits)} rows, so its {donor} rows were split "
+        f"This copy of {corpus.name} has only {' and '.join(corpus.splits)} rows, so its {source} rows were split "
         f"{'by group ' if groups else ''}into {', '.join(f'{len(part)} {split}' for split, part in drawn.items())}."
     )
     splits = {**corpus.splits, **drawn}

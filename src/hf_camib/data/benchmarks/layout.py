@@ -114,11 +114,11 @@ def segment(video: str, index: int) -> Example:
     return {"id": f"{video}[{index}]", "group": video}
 
 
-def aligned_example(utterance: Sentence, context: Iterable[Sentence], source: str, tally: Tally) -> Example:
+def aligned_example(utterance: Sentence, context: Iterable[Sentence], source: str | None, tally: Tally) -> Example:
     """An utterance and the sentences before it, with exactly one feature row for each word."""
     earlier = [sentence for sentence in context if len(sentence[0])]
     words = [as_text(word) for word in utterance[0]]
-    example: Example = {"text": " ".join(words), "words": words, "feature_source": source}
+    example: Any = {"text": " ".join(words), "words": words, "feature_source": source}
     example["context"] = [" ".join(sentence[0]) for sentence in earlier]
     sentences = [*earlier, utterance]
     for column, key in enumerate(STREAMS, 1):
@@ -130,7 +130,7 @@ def aligned_example(utterance: Sentence, context: Iterable[Sentence], source: st
             continue
         if any(count != len(rows) for count, rows in parts):
             tally.repaired(f"{key} rows did not match the words in number, and were stretched to fit")
-        example[key] = np.concatenate([_stretched(rows, count, dim) for count, rows in parts])  # type: ignore[literal-required]
+        example[key] = np.concatenate([_stretched(rows, count, dim) for count, rows in parts])
     return example
 
 

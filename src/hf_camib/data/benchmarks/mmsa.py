@@ -7,14 +7,7 @@ from typing import Any
 import huggingface_hub
 import numpy as np
 
-from hf_camib.data.benchmarks.layout import (
-    Request,
-    Rows,
-    as_score,
-    as_text,
-    layout_errors,
-    segment,
-)
+from hf_camib.data.benchmarks.layout import Request, Rows, as_score, as_text, layout_errors, segment
 from hf_camib.data.corpus import Tally
 from hf_camib.data.parsing import SPLIT_NAMES
 from hf_camib.data.tables.records import read_records

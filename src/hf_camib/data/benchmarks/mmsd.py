@@ -1,8 +1,7 @@
 """MMSD's text lists, and MMSD2.0 as JSON or as the Hub's Parquet files."""
 
 import ast
-import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -30,16 +29,14 @@ LISTS = {"train.txt": "train", "valid2.txt": "validation", "test2.txt": "test"}
 HUB_FOLDERS = {"mmsd": "mmsd-v1", "mmsd2": "mmsd-v2"}
 JSON_FOLDERS = {"mmsd": "text_json_clean", "mmsd2": "text_json_final"}  # "clean" is the original, despite its name.
 
-Posts = Callable[[Path, Tally], Iterator[Example]]
-
 
 def find_lists(folder: Path, request: Request) -> Iterator[BenchmarkCopy]:
-    yield from _copy({path: LISTS[path.name] for path in existing_files(folder, *LISTS)}, _listed_posts, folder)
+    yield from _copy({path: LISTS[path.name] for path in existing_files(folder, *LISTS)}, folder)
 
 
 def find_json(folder: Path, request: Request) -> Iterator[BenchmarkCopy]:
     if folder.name == JSON_FOLDERS[request.name] or folder.name not in JSON_FOLDERS.values():
-        yield from _copy(files_by_split(folder, "{}.json"), _json_posts, folder)
+        yield from _copy(files_by_split(folder, "{}.json"), folder)
 
 
 def find_parquet(folder: Path, request: Request) -> Iterator[BenchmarkCopy]:
@@ -47,19 +44,19 @@ def find_parquet(folder: Path, request: Request) -> Iterator[BenchmarkCopy]:
         shards = {
             path: split for name, split in SPLIT_NAMES.items() for path in sorted(folder.glob(f"{name}-*.parquet"))
         }
-        yield from _copy(shards, _parquet_posts, folder)
+        yield from _copy(shards, folder)
 
 
-def _copy(splits: Mapping[Path, str], posts: Posts, folder: Path) -> Iterator[BenchmarkCopy]:
+def _copy(splits: Mapping[Path, str], folder: Path) -> Iterator[BenchmarkCopy]:
     if splits:
         pictures = media_by_id(".jpg", folder / "dataset_image", folder.parent / "dataset_image")
-        yield BenchmarkCopy(list(splits), partial(_read, splits, posts, pictures), media=pictures)
+        yield BenchmarkCopy(list(splits), partial(_read, splits, pictures), media=pictures)
 
 
-def _read(splits: Mapping[Path, str], posts: Posts, pictures: Mapping[str, str], tally: Tally) -> Rows:
+def _read(splits: Mapping[Path, str], pictures: Mapping[str, str], tally: Tally) -> Rows:
     for path, split in splits.items():
         with layout_errors(path, "MMSD"):
-            for post in posts(path, tally):
+            for post in _listed_posts(path, tally) if path.suffix == ".txt" else _table_posts(path):
                 yield split, {"image": pictures.get(post["id"]), **post}
 
 
@@ -83,15 +80,10 @@ def _listed_posts(path: Path, tally: Tally) -> Iterator[Example]:
                 tally.dropped("MMSD's word filter")
 
 
-def _json_posts(path: Path, tally: Tally) -> Iterator[Example]:
-    for number, row in enumerate(json.loads(path.read_bytes()), 1):
-        with layout_errors(path, "MMSD2.0", number):
-            post = _post(row["image_id"], row["text"], row["label"])
-        yield post
-
-
-def _parquet_posts(path: Path, tally: Tally) -> Iterator[Example]:
+def _table_posts(path: Path) -> Iterator[Example]:
     for number, row in read_records(path):
         with layout_errors(path, "MMSD2.0", number):
-            post: Example = {**_post(row["id"], row["text"], row["label"]), "image": row["image"]}
-        yield post
+            if path.suffix == ".json":
+                yield _post(row["image_id"], row["text"], row["label"])
+            else:
+                yield {**_post(row["id"], row["text"], row["label"]), "image": row["image"]}

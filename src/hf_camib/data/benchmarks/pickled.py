@@ -110,7 +110,11 @@ def read_bundle(path: Path, request: Request, tally: Tally) -> Rows:
         part, split = content.pop(key), SPLIT_NAMES[key]
         with layout_errors(path, request.name):
             if isinstance(part, dict) and "text_bert" not in part:
-                raise InputError(_wordless(path, request.name))
+                owner = "HKT's" if request.name in HKT_BENCHMARKS else "MAG-BERT's"
+                raise InputError(
+                    f"{path} holds word vectors but no words, as MultiBench's files do, so it cannot feed a text "
+                    f"encoder. Use {owner} {request.name}.pkl, which is downloaded when you leave out --data_dir."
+                )
             is_hkt = not isinstance(part, dict) and len(part) > 0 and len(part[0]) == 4
             if len(part) > 0 and is_hkt != (request.name in HKT_BENCHMARKS):
                 holds = "humour or sarcasm labels" if is_hkt else "sentiment scores"
@@ -119,11 +123,3 @@ def read_bundle(path: Path, request: Request, tally: Tally) -> Rows:
                 yield from read_mmsa_split(part, path, split, request)
             else:
                 yield from (_hkt_rows if is_hkt else _sentiment_rows)(part, path, split, tally)
-
-
-def _wordless(path: Path, name: str) -> str:
-    owner = "HKT's" if name in HKT_BENCHMARKS else "MAG-BERT's"
-    return (
-        f"{path} holds word vectors but no words, as MultiBench's files do, so it cannot feed a text encoder. "
-        f"Use {owner} {name}.pkl, which is downloaded when you leave out --data_dir."
-    )

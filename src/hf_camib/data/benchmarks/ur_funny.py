@@ -70,10 +70,8 @@ def _read_pickles(folder: Path, tally: Tally) -> Rows:
                 for stream in streams
             )
             *context, punchline = zip(sentences, acoustic, visual, strict=True)
-            example = aligned_example(punchline, context, "ur_funny", tally)
+            example = aligned_example(punchline, context, "ur_funny" if any(streams) else None, tally)
             example.update({"id": str(name), "label": as_class(labels[name])})
-        if not any(streams):
-            del example["feature_source"]
         yield split, example
 
 
