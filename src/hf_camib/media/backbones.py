@@ -139,8 +139,9 @@ def _folder_revision(folder: Path) -> str:
 
 def without_folders(settings: MediaSettings) -> MediaSettings:
     """The settings with each local folder's path cut to its name, as a checkpoint that bundles them records them."""
-    names = {name: Path(name).name if Path(name).is_absolute() else name for name in settings.revisions}
-    roles: dict[str, Any] = {
-        role: Path(name).name for role in OPTIONS_OF if Path(name := getattr(settings, role) or "").is_absolute()
-    }
-    return replace(settings, **roles, revisions={names[name]: found for name, found in settings.revisions.items()})
+
+    def cut(name: Any) -> Any:
+        return Path(name).name if name and Path(name).is_absolute() else name
+
+    names = {role: cut(getattr(settings, role)) for role in OPTIONS_OF}
+    return replace(settings, **names, revisions={cut(name): found for name, found in settings.revisions.items()})

@@ -2,7 +2,6 @@
 
 import hashlib
 import zipfile
-from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,8 +11,6 @@ from numpy.typing import NDArray
 
 from hf_camib.runtime.atomic import staging_for
 
-Arrays = Mapping[str, NDArray[Any]]
-
 
 def cache_path(key: str) -> Path:
     from huggingface_hub import cached_assets_path
@@ -22,7 +19,7 @@ def cache_path(key: str) -> Path:
     return cached_assets_path("hf_camib", "media", name[:2]) / f"{name}.npz"
 
 
-def read_cached(path: Path | None) -> Arrays | None:
+def read_cached(path: Path | None) -> dict[str, NDArray[Any]] | None:
     if path is not None:
         # A damaged entry is made again.
         with suppress(FileNotFoundError, EOFError, ValueError, zipfile.BadZipFile), path.open("rb") as file:
@@ -30,8 +27,7 @@ def read_cached(path: Path | None) -> Arrays | None:
     return None
 
 
-def write_cached(path: Path | None, **arrays: NDArray[Any]) -> Arrays:
+def write_cached(path: Path | None, **arrays: NDArray[Any]) -> None:
     if path is not None:
         with staging_for(path.parent) as stage:
             np.savez(stage / path.name, allow_pickle=False, **arrays)
-    return arrays

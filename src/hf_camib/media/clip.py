@@ -69,10 +69,6 @@ class Clip:
     def gives(self, stream: str) -> bool:
         return stream in self._keys
 
-    @property
-    def is_still(self) -> bool:
-        return self._keys.get("visual") == "image"
-
     def identity(self, stream: str) -> tuple[object, ...]:
         """What decides the stream's content, whatever the file is called."""
         key = self._keys[stream]
@@ -99,7 +95,7 @@ class Clip:
 
     def frames(self, settings: MediaSettings, side: int) -> tuple[list[Image.Image], NDArray[np.float64]]:
         """Frames from the middles of equal parts of the clip, and those parts' (frames, 2) times."""
-        if self.is_still:
+        if self._keys["visual"] == "image":
             return [resize_square(read_picture(self._files["image"]), side)], np.empty((0, 2))
         segment = self._segment("video")
         seconds = segment.end - segment.start

@@ -3,7 +3,6 @@
 import io
 import itertools
 import math
-from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -206,7 +205,8 @@ class SoundReader:
     def __init__(self, demuxer: Demuxer, start: float = 0.0) -> None:
         self._demuxer, self._start = demuxer, start
         self._coming = self._pieces()
-        self._kept: deque[tuple[int, NDArray[np.float32]]] = deque()
+        self._kept: list[tuple[int, NDArray[np.float32]]] = []
+        self._reached = -math.inf  # The sample at which the last decoded piece ends.
 
     def read(self, start: float, end: float) -> NDArray[np.float32]:
         """Mono sound at `SAMPLE_RATE`, or none if there is no track. `start` never falls from one call to the next."""
@@ -214,16 +214,15 @@ class SoundReader:
             return np.empty(0, dtype=np.float32)
         offset = round((start - self._start) * SAMPLE_RATE)
         sound = np.zeros((round((end - start) * SAMPLE_RATE), 2), dtype=np.float32)
-        earlier, self._kept = self._kept, deque()
-        for position, piece in itertools.chain(_drain(earlier), self._coming):
+        self._kept = [(position, piece) for position, piece in self._kept if position + len(piece) > offset]
+        while self._reached < offset + len(sound) and (decoded := next(self._coming, None)):
+            self._reached = decoded[0] + len(decoded[1])
+            if self._reached > offset:
+                self._kept.append(decoded)
+        for position, piece in self._kept:
             at = position - offset
-            if at + len(piece) > 0:
-                self._kept.append((position, piece))
-                first, last = min(max(at, 0), len(sound)), min(at + len(piece), len(sound))
-                sound[first:last] = piece[first - at : last - at]
-            if at + len(piece) >= len(sound):
-                break
-        self._kept += earlier
+            first, last = min(max(at, 0), len(sound)), min(at + len(piece), len(sound))
+            sound[first:last] = piece[first - at : last - at]
         return to_mono(sound)
 
     def _pieces(self) -> Iterator[tuple[int, NDArray[np.float32]]]:
@@ -241,11 +240,6 @@ class SoundReader:
                 for piece in resampler.resample(frame):
                     yield position, mid_and_side(np.asarray(piece.to_ndarray(), np.float32).reshape(piece.samples, -1))
                     position += piece.samples
-
-
-def _drain(queue: deque[Any]) -> Iterator[Any]:
-    while queue:
-        yield queue.popleft()
 
 
 class FrameReader:

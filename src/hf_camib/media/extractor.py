@@ -141,7 +141,7 @@ class MediaExtractor:
             if (stored := read_cached(cache_file)) is not None:
                 _add_stream(row, stream, stored["rows"])
             elif stream == "acoustic":
-                _add_stream(row, stream, write_cached(cache_file, rows=self._speech_rows(clip, times))["rows"])
+                _add_stream(row, stream, self._speech_rows(clip, times), cache_file)
             else:
                 frames = clip.frames(self.settings, self._backbones["vision_backbone"].side)
                 pending.append(_PendingFrames(row, cache_file, *frames, times))
@@ -170,7 +170,8 @@ class MediaExtractor:
         cache_file = self._cache_file("transcriber", clip, "acoustic") if cache else None
         if (heard := read_cached(cache_file)) is None:
             words, times = ([], []) if is_silent(clip.samples) else self._backbones["transcriber"](clip.samples)
-            heard = write_cached(cache_file, words=np.array(words, dtype=str), times=np.reshape(times, (-1, 2)))
+            heard = {"words": np.array(words, dtype=str), "times": np.reshape(times, (-1, 2))}
+            write_cached(cache_file, **heard)
         return heard["words"].tolist(), heard["times"]
 
     def _speech_rows(self, clip: Clip, word_times: Times | None) -> NDArray[np.float32]:
@@ -196,10 +197,11 @@ class MediaExtractor:
                 rows = average_over_words(regions.mean(axis=1), item.frame_times, item.word_times)
             else:
                 rows = regions.mean(axis=1).repeat(len(item.word_times), axis=0)
-            _add_stream(item.row, "visual", write_cached(item.cache_file, rows=rows)["rows"])
+            _add_stream(item.row, "visual", rows, item.cache_file)
 
 
-def _add_stream(row: dict[str, Any], stream: str, rows: NDArray[np.float32]) -> None:
+def _add_stream(row: dict[str, Any], stream: str, rows: NDArray[np.float32], cache_file: Path | None = None) -> None:
+    write_cached(cache_file, rows=rows)
     if len(rows):
         row[stream] = rows
 
