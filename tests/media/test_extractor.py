@@ -260,3 +260,8 @@ def test_importing_loads_no_slow_library():
         "import hf_camib.media; assert not {'av', 'torch', 'transformers'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_time_whose_comma_could_mark_thousands_is_refused():
+    with pytest.raises(InputError, match="could mark thousands"):
+        MediaExtractor(MediaSettings()).check([{"audio": b"unread", "start": "1,250"}])

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from hf_camib.data.parsing import parse_time
+from hf_camib.data.parsing import THOUSANDS, parse_time
 from hf_camib.example import MEDIA, Example, has, words_of
 from hf_camib.media.decoding import Segment
 from hf_camib.media.files import find_file
@@ -113,6 +113,8 @@ def _seconds(example: Example, key: str) -> float | None:
     value: Any = example.get(key)
     if not has(example, key) or (isinstance(value, float | np.floating) and math.isnan(value)):  # An empty cell.
         return None
+    if isinstance(value, str) and "," in value and THOUSANDS.fullmatch(value.strip()):
+        raise InputError(f"the comma in {key!r}, {value!r}, could mark thousands or decimals. Give a number.")
     try:
         return parse_time(value.item() if getattr(value, "ndim", None) == 0 else value)
     except ValueError as error:

@@ -9,7 +9,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from hf_camib.data.context import preceding_turns
-from hf_camib.data.parsing import SPLIT_NAMES, as_number
+from hf_camib.data.parsing import SPLIT_NAMES, THOUSANDS, as_number
 from hf_camib.data.tables.cells import is_empty, to_example
 from hf_camib.data.tables.columns import CONTENT_ROLES, UnlabelledError, find_columns, plain_name
 from hf_camib.data.tables.grids import Record
@@ -22,7 +22,6 @@ from hf_camib.runtime.logging import logger
 
 # Rows of JSON may each leave keys out, so the columns are chosen from this many.
 COLUMN_SAMPLE_ROWS = 100
-THOUSANDS = re.compile(r"[+\N{MINUS SIGN}-]?[1-9]\d{0,2}[.,]\d{3}")
 SENTENCE = re.compile(r"[^\W\d]\S{0,30} \S{1,30} [^\W\d]")  # Three words, which few names or dates have.
 MARKS = {",": "comma", ".": "point"}
 
