@@ -246,11 +246,12 @@ def test_pictures_need_no_text(tmp_path):
     assert (corpus.splits["train"].column_names, sizes(corpus)) == (["id", "image", "label"], [16, 2, 2])
 
 
-def test_text_under_an_unusual_name_is_not_dropped_for_the_pictures(tmp_path):
-    source = write(tmp_path / "a.csv", "author,day,post,image\nAnn Lee,4 May 2020,What a fine day,a.jpg\n")
+@pytest.mark.parametrize("text", ["What a fine day", "今天天气真好"])
+def test_text_under_an_unusual_name_is_not_dropped_for_the_pictures(tmp_path, text):
+    source = write(tmp_path / "a.csv", f"author,day,post,image\nAnn Lee,4 May 2020,{text},a.jpg\n")
     with pytest.raises(InputError, match="'post' holds text"):
         examples(source)
-    assert examples(source, text_column="post")[0]["text"] == "What a fine day"
+    assert examples(source, text_column="post")[0]["text"] == text
     assert "text" not in examples(source, text_column="")[0]
 
 

@@ -22,7 +22,8 @@ from hf_camib.runtime.logging import logger
 
 # Rows of JSON may each leave keys out, so the columns are chosen from this many.
 COLUMN_SAMPLE_ROWS = 100
-SENTENCE = re.compile(r"[^\W\d]\S{0,30} \S{1,30} [^\W\d]")  # Three words, which few names or dates have.
+# Three words, which few names or dates have, or a run of Thai, Japanese or Chinese, which have no spaces.
+SENTENCE = re.compile(r"[^\W\d]\S{0,30} \S{1,30} [^\W\d]|[\u0e00-\u0e7f\u3040-\u30ff\u4e00-\u9fff]{6}")
 MARKS = {",": "comma", ".": "point"}
 
 
