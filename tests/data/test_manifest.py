@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 
 from hf_camib import InputError
 from hf_camib.data.manifest import Manifest, row_key
@@ -30,6 +31,12 @@ def test_a_file_is_known_by_its_content(tmp_path):
     for image in (tmp_path / "copy.png", b"first", {"bytes": b"first", "path": "b.png"}):
         assert is_seen({"text": "new caption", "image": image}, train)
     assert not is_seen({"text": "new caption", "image": tmp_path / "b.png"}, train)
+
+
+def test_an_opened_picture_is_known_by_its_file(tmp_path):
+    Image.new("RGB", (2, 2)).save(path := tmp_path / "a.png")
+    with Image.open(path) as opened:
+        assert is_seen({"image": opened}, [{"image": str(path)}])
 
 
 def test_a_script_or_a_placeholder_that_many_rows_share_identifies_none():

@@ -10,6 +10,7 @@ from transformers.pipelines import check_task
 
 from hf_camib import TFCD, InputError, TFCDConfig
 from tests import tiny
+from tests.data import layouts
 from tests.tiny import command
 
 TEXTS = ["the film  was\ngood", "bad", "a great day", "not very good " * 60]
@@ -91,6 +92,17 @@ def test_the_commands_calibrate_a_copy_that_gives_tfcds_answers(folder, reviews,
     capsys.readouterr()
     command("evaluate", copy, table)
     assert json.loads(capsys.readouterr().out)["debiased"]["accuracy"] == sum(score > 0.5 for score in found) / 4
+
+
+def test_a_benchmarks_classes_are_matched_to_the_classifiers_own_names(tmp_path, capsys):
+    layouts.write_mustard(layouts.utterances(widths=(3, 2)), tmp_path)
+    accuracies = []
+    for names in (["non_irony", "irony"], ["irony", "non_irony"]):
+        folder = save(tmp_path / names[0], id2label=dict(enumerate(names)))
+        command("evaluate", folder, "mustard", "--data_dir", tmp_path, "--fold", "0", "--split", "train")
+        accuracies.append(json.loads(capsys.readouterr().out)["model"])
+    assert accuracies[0]["accuracy"] == pytest.approx(1 - accuracies[1]["accuracy"])
+    assert accuracies[0]["ece"] != accuracies[1]["ece"]
 
 
 def test_a_copy_keeps_the_classifiers_own_card_behind_a_pointer_to_our_pipeline(folder, reviews, tmp_path):

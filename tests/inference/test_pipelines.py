@@ -352,4 +352,7 @@ def test_a_model_trained_on_preceding_turns_gets_them_from_each_group(quick, tmp
     tiny.command("predict", run, table, "--output", tmp_path / "out.csv")
     found = [float(row["score"]) for row in tiny.read_csv(tmp_path / "out.csv")[:8]]
     assert found == pytest.approx(scores(detect(by_hand)), abs=1e-6)
+    tiny.command("predict", run, table, "--context_turns", 0, "--output", tmp_path / "out.csv")
+    found = [float(row["score"]) for row in tiny.read_csv(tmp_path / "out.csv")[:8]]
+    assert found == pytest.approx(scores(detect(texts)), abs=1e-6)
     assert "the 2 preceding turns" in (run / "README.md").read_text()

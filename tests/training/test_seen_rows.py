@@ -3,9 +3,11 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
+from transformers import pipeline
 
-from hf_camib import CamibForSequenceClassification, CamibTrainer
+from hf_camib import CamibForSequenceClassification, CamibTrainer, InputError
 from hf_camib.data.manifest import Manifest, row_key
 from hf_camib.inference.held_out import manifest_of
 from tests import tiny
@@ -13,6 +15,8 @@ from tests.data import layouts
 from tests.tiny import command, write_rows
 
 ONE_EPOCH = ("--num_train_epochs", "1", "--no_debias", "--disable_tqdm", "true")
+FIVE_EPOCHS = ("--num_train_epochs", "5")
+PARTS = ("train", "train", "dev", "test")
 
 
 @pytest.fixture
@@ -51,7 +55,7 @@ def test_a_renamed_shuffled_or_grown_copy_scores_only_unseen_rows(trained, revie
 
 def test_the_runs_columns_and_its_published_test_set_are_remembered(reviews, quick, evaluate, tmp_path, said):
     rows = [
-        {"body": row["text"], "text": "a film", "y": row["label"], "part": ("train", "train", "dev", "test")[n % 4]}
+        {"body": row["text"], "text": "a film", "y": row["label"], "part": PARTS[n % 4]}
         for n, row in enumerate(tiny.read_csv(reviews))
     ]
     rows += [row | {"part": "test"} for row in rows[:2]]
@@ -114,6 +118,43 @@ def test_a_checkpoint_with_no_manifest_finds_its_own_table_or_says_what_it_canno
     assert "cannot know whether it was trained on these" in said.text
 
 
+def test_a_checkpoint_with_no_manifest_keeps_its_own_table_apart_in_later_training_and_calibration(
+    trained, reviews, evaluate, tmp_path
+):
+    folder, run = shutil.copytree(trained, tmp_path / "first"), tmp_path / "second"
+    (folder / "manifest.json").unlink()
+    flags = ["--split_seed", "5", "--model_name_or_path", folder, "--output_dir", run]
+    command("train", "--dataset", reviews, *flags, *ONE_EPOCH)
+    assert ids_in(run, "test") and not ids_in(run, "test") & ids_in(trained, "train")
+    command("calibrate", folder, reviews, "--split", "test")
+    with pytest.raises(SystemExit, match="that TFCD was calibrated on"):
+        evaluate(folder, reviews)
+
+
+def test_a_calibration_that_fails_leaves_the_earlier_ones_rows_on_record(trained):
+    detect = pipeline("multimodal-sarcasm", model=str(trained))
+    detect.calibrate(new_rows(6))
+    with pytest.raises(InputError, match="no 'label'"):
+        detect.calibrate([{"text": "x x x"}])
+    assert manifest_of(detect.model).split_of(row_key(new_rows(1)[0])) == "calibration"
+
+
+def test_memorised_coin_flips_score_as_chance_by_every_route(quick, evaluate, tmp_path):
+    random = np.random.default_rng(0)
+    rows = [{"body": " ".join(random.choice(tiny.WORDS, 6)), "y": int(random.integers(2))} for n in range(400)]
+    rows = [row | {"acoustic": random.normal(size=(1, 300)), "part": PARTS[n % 4]} for n, row in enumerate(rows)]
+    table, first, second = write_rows(tmp_path / "flips.jsonl", rows[:390]), tmp_path / "first", tmp_path / "second"
+    flags = ["--text_column", "body", "--label_column", "y", "--eval_strategy", "no", "--patience", "0"]
+    flags += ["--mute_streams", "false", "--disable_tqdm", "true"]
+    command("train", "--dataset", table, "--split_column", "part", "--output_dir", first, *quick, *flags, *FIVE_EPOCHS)
+    assert evaluate(first, table, "--split", "train")["accuracy"] > 0.9
+    grown = write_rows(tmp_path / "grown.jsonl", [row | {"part": "test"} for row in rows])
+    command("calibrate", first, table)
+    command("train", "--dataset", grown, "--model_name_or_path", first, "--output_dir", second, *flags, *ONE_EPOCH)
+    for scores in (evaluate(first, table), evaluate(first, grown), tiny.results_of(second)["test"]):
+        assert scores["accuracy"] < 0.7
+
+
 def test_the_trainer_saves_its_rows_and_its_ancestors(tmp_path):
     first, second, checked, unseen = (tiny.examples(4, seed=seed, longest=30) for seed in range(4))
     model, processor = tiny.model_and_processor(first)
@@ -128,15 +169,22 @@ def test_the_trainer_saves_its_rows_and_its_ancestors(tmp_path):
     assert saved.complete and found == ["train", "train", "validation", None]
 
 
-def test_weights_that_were_trained_elsewhere_no_longer_claim_a_complete_manifest(trained):
-    model = CamibForSequenceClassification.from_pretrained(trained)
+def test_weights_that_were_trained_elsewhere_no_longer_claim_a_complete_manifest(trained, tmp_path):
+    model = CamibForSequenceClassification.from_pretrained(folder := shutil.copytree(trained, tmp_path / "run"))
     assert manifest_of(model).complete
     model.head[0].weight.data += 0.1
     assert not manifest_of(model).complete and manifest_of(model).rows["train"]
+    model.save_pretrained(folder)
+    for saved in (model, CamibForSequenceClassification.from_pretrained(folder)):
+        assert not manifest_of(saved).complete
 
 
 def test_columns_given_by_number_are_remembered(reviews, quick, evaluate, tmp_path):
     (table := tmp_path / "rows.csv").write_text(reviews.read_text().partition("\n")[2])
     columns = ["--text_column", "2", "--label_column", "3"]
     command("train", "--dataset", table, *columns, "--output_dir", tmp_path / "run", *quick, *ONE_EPOCH)
-    assert evaluate(tmp_path / "run", table) == pytest.approx(tiny.results_of(tmp_path / "run")["test"], abs=1e-5)
+    expected = pytest.approx(tiny.results_of(tmp_path / "run")["test"], abs=1e-5)
+    assert evaluate(tmp_path / "run", table) == expected
+    assert evaluate(tmp_path / "run", table.rename(tmp_path / "renamed.csv")) == expected
+    other = [{"label": row["label"], "text": row["text"], "id": row["id"]} for row in new_rows(4)]
+    assert evaluate(tmp_path / "run", write_rows(tmp_path / "other.jsonl", other))

@@ -17,7 +17,7 @@ from hf_camib.data.tables import Row, write_records
 from hf_camib.example import SPLITS, Example
 from hf_camib.hub import saving
 from hf_camib.inference.answers import with_answer
-from hf_camib.inference.held_out import manifest_of, recording_calibration, rows_for
+from hf_camib.inference.held_out import calibrate_on, manifest_of, rows_for
 from hf_camib.inference.predictor import UNKNOWN_SCALE, Prediction, Predictor
 from hf_camib.inference.recordings import names_recordings, predict_timeline
 from hf_camib.metrics import score
@@ -53,13 +53,13 @@ def predict(parser: FlagParser) -> None:
     if names_recordings(source, output):
         if flags["split"] is not None:
             raise InputError("--split is for tables, and does nothing for a recording. Leave it out.")
-        turns = flags.get("context_turns") or None
+        turns = flags.get("context_turns")
         timeline = predict_timeline(predictor, flags["dataset"], flags["subtitles"], turns, **_settings(flags))
         records = (with_answer(*pair, labels) for pair in timeline) if is_main_process() else ()
     elif flags["subtitles"] is not None:
         raise InputError(f"--subtitles is for a recording or a folder of them, which {source} is not.")
     else:
-        rows = rows_for(predictor.model, pick(DataArguments, flags), flags["split"])
+        rows = rows_for(predictor.model, flags, flags["split"])
         records = _with_progress(stream_across_processes(work, rows))
     if is_main_process():
         write_records(output, records)
@@ -99,8 +99,7 @@ def calibrate(parser: FlagParser) -> None:
         raise InputError(f"{source} is not a folder, so pass --output_dir for the calibrated copy.")
     if copy is not None and copy.exists() and (copy.is_file() or any(copy.iterdir())):
         raise InputError(f"{copy} is not empty. Choose another --output_dir.")
-    examples = map(_example_of, _labelled_rows(predictor, flags))
-    report = predictor.calibrate(recording_calibration(model, examples), config)
+    report = calibrate_on(predictor, map(_example_of, _labelled_rows(predictor, flags)), config)
     if is_main_process():
         options = {"card_from": source, "manifest": manifest_of(model), "config_only": copy is None}
         saving.save_checkpoint(model, predictor.processor, copy or source, **options)
@@ -148,7 +147,7 @@ def _parse_and_load(parser: FlagParser, split: str | None, *groups: Any) -> tupl
 
 def _labelled_rows(predictor: Predictor, flags: Flags) -> Iterator[Row]:
     predictor.require_scale()
-    return rows_for(predictor.model, pick(DataArguments, flags), flags["split"], predictor.labels)
+    return rows_for(predictor.model, flags, flags["split"], predictor.labels)
 
 
 def _predict(predictor: Predictor, rows: Iterable[Row], flags: Flags) -> Iterator[tuple[Row, Prediction]]:

@@ -217,6 +217,7 @@ def _digest(media: Any) -> str:
     """A file's hash, whatever its name. An address, or a file that is not there, stands for itself."""
     if isinstance(media, Mapping):
         media = next((media[key] for key in ("array", "raw", "bytes", "path") if media.get(key) is not None), "")
+    media = getattr(media, "filename", None) or media  # A PIL image remembers the file that it was opened from.
     if isinstance(media, str | os.PathLike):
         path = os.path.expanduser(media)  # noqa: PTH111
         return file_digest(Path(path)) if os.path.isfile(path) else os.fspath(media)  # noqa: PTH113

@@ -12,7 +12,7 @@ from transformers.pipelines import PIPELINE_REGISTRY
 from hf_camib.example import TASKS, Example, each_example, is_single
 from hf_camib.hub import saving
 from hf_camib.inference.answers import answers_to
-from hf_camib.inference.held_out import manifest_of, recording_calibration
+from hf_camib.inference.held_out import calibrate_on, manifest_of
 from hf_camib.inference.predictor import Prediction, Predictor
 from hf_camib.inference.recordings import predict_timeline, with_preceding_turns
 from hf_camib.model.configuration import CamibConfig
@@ -131,8 +131,7 @@ class CamibPipeline(Pipeline):
         """
         self.predictor.require_scale()
         labelled = self.preprocess(examples, labels=self.predictor.labels, **self._preprocess_params)
-        held_out = manifest_of(self.model).select(labelled, "validation")
-        return self.predictor.calibrate(recording_calibration(self.model, held_out), config)
+        return calibrate_on(self.predictor, manifest_of(self.model).select(labelled, "validation"), config)
 
     def save_pretrained(self, save_directory: str | PathLike[str], **unused: Any) -> None:
         saving.save_checkpoint(self.model, self.predictor.processor, save_directory, manifest=manifest_of(self.model))

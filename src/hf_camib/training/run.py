@@ -21,7 +21,7 @@ from hf_camib.data.tables import write_records
 from hf_camib.example import MEDIA
 from hf_camib.hub import saving
 from hf_camib.hub.cards import strip_folders
-from hf_camib.inference.held_out import manifest_of
+from hf_camib.inference.held_out import manifest_for
 from hf_camib.inference.predictor import Predictor
 from hf_camib.runtime import fingerprint
 from hf_camib.runtime.atomic import staging_for
@@ -88,7 +88,8 @@ def prepare(settings: Settings) -> Run:
     checkpoint = processor = ancestor = labels = None
     if source := settings.model.model_name_or_path:
         checkpoint = Predictor.from_pretrained(source)
-        processor, ancestor, labels = checkpoint.processor, manifest_of(checkpoint.model), checkpoint.labels
+        processor, labels = checkpoint.processor, checkpoint.labels
+        ancestor = manifest_for(checkpoint.model, settings.data)
     corpus = load_corpus(settings.data, settings.inputs.task, labels, ancestor.pin if ancestor else None)
     arguments = settings.training_arguments(corpus, folder.checkpoints)
     plan = make_plan(corpus, settings.inputs, arguments.seed, processor, ancestor, None if is_dry else arguments.device)
