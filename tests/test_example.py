@@ -30,6 +30,11 @@ def labelled(names):
         (["pos", "neg"], Labels(names=("LABEL_0", "LABEL_1")), [0, 1]),
         (["0", "1"], SENTIMENTS, [0, 1]),
         (["1", "0"], Labels(names=("0", "1")), [1, 0]),
+        (["1", "0"], SARCASM_CLASSES, [1, 0]),
+        (["1", "-1"], Labels(names=("0", "1")), [1, 0]),
+        (["sarcastic", "not_sarcastic"], Labels(names=("0", "1")), [1, 0]),
+        (["2", "0", "1"], Labels(names=("anger", "fear", "joy")), [2, 0, 1]),
+        (["cats", "dogs"], Labels(names=("0", "1")), [0, 1]),
     ],
 )
 def test_a_class_label_is_matched_by_its_names(names, labels, expected):

@@ -84,13 +84,18 @@ class Labels:
         if None not in found:
             return cast(list[int], found)
         if len(names) == len(self.names):
-            if _are_numbers(names) or _are_numbers(self.names):
-                return list(range(len(names)))
+            in_order = list(range(len(names)))
+            if _are_placeholders(names) or _are_placeholders(self.names):
+                return in_order
+            theirs, ours = _ranks(names), _ranks(self.names)
+            if _are_numbers(self.names) and ours:
+                return [ours.index(rank) for rank in theirs or in_order]
+            if _are_numbers(names) and theirs:
+                return theirs
             if len(names) == 2 and found != [None, None]:
                 return [0, 1] if found[0] == 0 or found[1] == 1 else [1, 0]
-            theirs, ours = ([_polarity(name) for name in side] for side in (names, self.names))
-            if sorted(theirs) == sorted(ours) and len(set(ours)) == len(ours):
-                return [ours.index(polarity) for polarity in theirs]
+            if theirs and ours and set(map(_polarity, names)) == set(map(_polarity, self.names)):
+                return [ours.index(rank) for rank in theirs]
         raise InputError(
             f"The data set's classes ({', '.join(names)}) cannot be matched with the model's ({self}). Give it the "
             "model's names: dataset.cast_column('label', ClassLabel(names=[...])), in the data set's own order."
@@ -114,8 +119,19 @@ def _fold(name: str) -> str:
     return re.sub(r"[\s_]+|(?<=\w)-", " ", name.casefold()).strip()
 
 
+def _are_placeholders(names: Sequence[str]) -> bool:
+    """transformers' LABEL_0 and LABEL_1 say only that the model was trained on the data set's own indices."""
+    return all(re.fullmatch(r"label \d+", _fold(name)) for name in names)
+
+
 def _are_numbers(names: Sequence[str]) -> bool:
-    return all(re.fullmatch(r"(label )?\d+", _fold(name)) for name in names)
+    return all(re.fullmatch(r"-?\d+", name) for name in names)
+
+
+def _ranks(names: Sequence[str]) -> list[int] | None:
+    """Each name's place from the lowest number or the most negative word up, if no two are level."""
+    values = list(map(int if _are_numbers(names) else _polarity, names))
+    return [sorted(values).index(value) for value in values] if len(set(values)) == len(values) else None
 
 
 def _polarity(name: str) -> int:
