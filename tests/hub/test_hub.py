@@ -97,6 +97,12 @@ def hub(trained, reviews, quick, tmp_path_factory):
         environment = hub_stand_in.client_environment(server, folder / "home", os.environ)
         arguments = [trained, edited, folder / "classifier", TOKEN, "train", "--dataset", reviews, *quick]
         tiny.run_python("-c", PUBLISH, *arguments, env=environment, cwd=folder)
+        # As `TFCD.save_pretrained` once left it, with the calibration in a file of its own.
+        files = dict(server.repos["org/classifier"].branches["main"])
+        config = json.loads(files["config.json"])
+        files["tfcd.json"] = json.dumps(config.pop("tfcd")).encode()
+        files["config.json"] = json.dumps(config | {"weights_fingerprint": None}).encode()
+        server.repos["org/wrapped"] = hub_stand_in.Repo(private=False, branches={"main": files})
         server.folder, server.errors = folder, json.loads((folder / "errors.json").read_text())
         yield server
 
@@ -119,7 +125,8 @@ def test_every_way_of_publishing_gives_a_model_that_works_when_pulled(hub, train
     repos = {name: {} for name in ("org/command", "org/pipeline", "org/stock", "org/trainer", "org/classifier")}
     repos |= {"org/run": {"revision": "v1", "token": TOKEN}, "org/private": {"revision": "v2", "token": TOKEN}}
     sources = {"org/run": hub.folder / "run", "org/trainer": hub.folder / "trainer/checkpoint-2"}
-    sources["org/classifier"] = hub.folder / "classifier"
+    repos["org/wrapped"] = {}
+    sources["org/classifier"] = sources["org/wrapped"] = hub.folder / "classifier"
     assert pull(hub, tmp_path, repos, imports=True) == {
         name: local_answers(sources.get(name, trained)) for name in repos
     }

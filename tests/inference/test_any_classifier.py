@@ -14,6 +14,7 @@ from tests.data import layouts
 from tests.tiny import command
 
 TEXTS = ["the film  was\ngood", "bad", "a great day", "not very good " * 60]
+WEIGHTS = {"method": "fixed", "alpha": 0.6, "beta": 0.4}
 FIXED = ["--tfcd_method", "fixed", "--tfcd_alpha", "0.6", "--tfcd_beta", "0.4"]
 
 
@@ -73,7 +74,7 @@ def test_notes_and_explanations(folder):
 
 def test_the_commands_calibrate_a_copy_that_gives_tfcds_answers(folder, reviews, tmp_path, capsys):
     rows = [{"text": row["text"], "label": int(row["label"])} for row in tiny.read_csv(reviews)]
-    tfcd = TFCD(str(folder), config=TFCDConfig(method="fixed", alpha=0.6, beta=0.4, shortcut_words=["day"]))
+    tfcd = TFCD(str(folder), config=TFCDConfig(**WEIGHTS, shortcut_words=["day"]))
     tfcd.calibrate(rows)
     expected = softmax(tfcd(TEXTS), axis=1)[:, 1]
     command("calibrate", folder, reviews, "--output_dir", copy := tmp_path / "copy", *FIXED, "--shortcut_words", "day")
@@ -114,11 +115,25 @@ def test_a_copy_keeps_the_classifiers_own_card_behind_a_pointer_to_our_pipeline(
 
 
 def test_a_calibration_in_a_file_of_its_own_is_applied(folder):
-    tfcd = TFCD(str(folder), config=TFCDConfig(method="fixed", alpha=0.6, beta=0.4))
+    tfcd = TFCD(str(folder), config=TFCDConfig(**WEIGHTS))
     tfcd.calibrate(tiny.examples(8, streams=()))
     tfcd.calibration.save_pretrained(folder)
     found = positive(pipeline("multimodal-sentiment", model=str(folder))(TEXTS, top_k=None))
     assert found == pytest.approx(softmax(tfcd(TEXTS), axis=1)[:, 1], abs=1e-5)
+
+
+def test_a_context_is_read_as_it_was_when_the_calibration_was_made(folder, tmp_path):
+    rows, config = [row | {"context": "a bad day"} for row in tiny.examples(8, streams=())], TFCDConfig(**WEIGHTS)
+    tfcd, detect = TFCD(str(folder), config=config), pipeline("multimodal-sentiment", model=str(folder))
+    tfcd.calibrate(rows)
+    tfcd.save_pretrained(tmp_path / "pairs")
+    detect.calibrate(rows, config)
+    detect.save_pretrained(tmp_path / "texts")
+    pairs, texts = (pipeline("multimodal-sentiment", model=str(tmp_path / name)) for name in ("pairs", "texts"))
+    assert positive(pairs(rows, top_k=None)) == pytest.approx(softmax(tfcd(rows), axis=1)[:, 1], abs=1e-5)
+    assert texts(rows[0]) == texts({"text": rows[0]["text"]}) | {"ignored": ["context"]}
+    explained = pairs({"text": "good", "context": "so bad"}, explain=True)["explanation"]["words"]
+    assert [word["word"] for word in explained if word["effect"] is not None] == ["so", "bad", "good"]
 
 
 def test_a_regression_model_needs_its_scale_only_to_be_calibrated(tmp_path):

@@ -62,8 +62,9 @@ class CamibPipeline(Pipeline):
         _check_is_classifier(model)
         if kwargs.get("precision") == "int8" and not hasattr(model, "hf_device_map"):
             kwargs.setdefault("device", "cpu")
+        hub_options = {"local_files_only": kwargs.pop("local_files_only", False)}
         super().__init__(model, tokenizer=tokenizer, processor=processor, **kwargs)
-        self.predictor = Predictor(model, processor if tokenizer is None else tokenizer)
+        self.predictor = Predictor(model, processor if tokenizer is None else tokenizer, **hub_options)
 
     def _sanitize_parameters(self, **settings: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
         if unknown := set(settings) - set(_SETTINGS):

@@ -63,25 +63,19 @@ class Predictor:
     make the same calls, and `outputs` shares the work between them.
     """
 
-    def __init__(self, model: Any, processor: Any, across_processes: bool = False) -> None:
+    def __init__(self, model: Any, processor: Any, across_processes: bool = False, **hub_options: Any) -> None:
         self.model, self.across_processes = model, across_processes
         self.is_camib = isinstance(model.config, CamibConfig)
+        if model.name_or_path and not hasattr(model.config, "tfcd"):
+            _attach_calibration_file(model, **hub_options)
         self.processor: CamibProcessor = (
             processor if self.is_camib else ClassifierProcessor(TextClassifier(model, processor))
         )
         self.backend = InferenceModel(model)
         self.mask_token: str = getattr(self.processor.tokenizer, "mask_token", None) or "_"
-        self._aligned = [name for name, shape in self.processor.stream_shapes.items() if shape["aligned"]]
+        self.aligned = [name for name, shape in self.processor.stream_shapes.items() if shape["aligned"]]
         self._parsed: tuple[dict[str, Any] | None, Calibration | None] = (None, None)
         self._warned_of_stale_calibration = False
-        # `TFCD.save_pretrained` used to keep a calibration in its own file alone.
-        is_folder = model.name_or_path and Path(model.name_or_path).is_dir()
-        if (
-            is_folder
-            and not hasattr(model.config, "tfcd")
-            and (saved := Calibration.from_pretrained(model.name_or_path))
-        ):
-            fingerprint.attach(model, tfcd=saved.to_dict())
 
     @classmethod
     def from_pretrained(
@@ -91,7 +85,7 @@ class Predictor:
             model_type = PreTrainedConfig.get_config_dict(source, **hub_options)[0].get("model_type")
             if any_classifier and model_type not in (None, CamibConfig.model_type):
                 classifier = TextClassifier.from_pretrained(str(source), **hub_options)
-                return cls(classifier.model.to(device), classifier.tokenizer)
+                return cls(classifier.model.to(device), classifier.tokenizer, **hub_options)
             model = CamibForSequenceClassification.from_pretrained(source, **hub_options)
             return cls(model.to(device), CamibProcessor.from_pretrained(source, **hub_options))
 
@@ -122,7 +116,7 @@ class Predictor:
 
     def tfcd(self, config: TFCDConfig | None = None) -> TFCD:
         """With no `config`, it carries the stored calibration."""
-        known: dict[str, Any] = {"labels": self.labels, "mask_token": self.mask_token, "aligned": self._aligned}
+        known: dict[str, Any] = {"labels": self.labels, "mask_token": self.mask_token, "aligned": self.aligned}
         return TFCD(self.outputs, config=config, calibration=None if config else self.calibration, **known)
 
     def calibrate(
@@ -137,8 +131,10 @@ class Predictor:
         if earlier and (dropped := set(earlier.shortcut_words) - set(tfcd.calibration.shortcut_words)):
             logger.info(f"This calibration replaces one that removed {', '.join(sorted(dropped))}.")
         fingerprint.attach(self.model, tfcd=tfcd.calibration.to_dict())
-        if record := getattr(self.model.config, "record", None):
-            record["scores"].pop("test_debiased", None)  # Measured with the earlier calibration.
+        if not self.is_camib:
+            self.model.config.reads_context = self.processor.reads_context
+        elif (record := self.model.config.record) and record["scores"].pop("test_debiased", None):
+            record["scores"].pop("test_text_only", None)  # Both were measured with the earlier calibration.
         return report
 
     def require_scale(self) -> None:
@@ -198,7 +194,7 @@ class Predictor:
                 prediction.ablated = {}
                 words = [int(index) for index in np.unique(prediction.encoded["word_index"]) if index >= 0]
                 modalities = self.processor.modalities
-                for part, example in ablations(prediction.example, words, modalities, self._aligned, self.mask_token):
+                for part, example in ablations(prediction.example, words, modalities, self.aligned, self.mask_token):
                     yield prediction.ablated, part, example
 
         for window in windows(variants()):
@@ -258,3 +254,16 @@ class Predictor:
         output = self.backend(**batch, **latents, precision=options.precision)
         shares = output.causal_share.float().cpu().numpy() if latents else [None] * len(encoded)
         return list(zip(output.logits.cpu().double().numpy(), shares, strict=True))
+
+
+def _attach_calibration_file(model: Any, **hub_options: Any) -> None:
+    """`TFCD.save_pretrained` used to keep a calibration in its own file alone, and not in the model's config."""
+    try:
+        saved = Calibration.from_pretrained(model.name_or_path, **hub_options)
+    except InputError as error:
+        if Path(model.name_or_path).is_dir():
+            raise
+        logger.warning(f"Any TFCD calibration beside this model is not applied. {error}")  # As in a private repository.
+        return
+    if saved is not None:
+        fingerprint.attach(model, tfcd=saved.to_dict())
