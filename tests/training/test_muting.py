@@ -22,6 +22,11 @@ def test_a_stream_of_noise_is_muted_and_an_informative_one_is_not(tmp_path, quic
     answer, with_other_noise = detect([rows[0], rows[0] | {"visual": rows[1]["visual"]}])
     assert answer["ignored"] == ["visual"]
     assert "missing" not in answer
+    assert tiny.results_of(tmp_path / "out")["muted"] == ["visual"]
+    assert "It ignores visual input" in (tmp_path / "out/README.md").read_text()
+    assert "Text alone is scored with TFCD" in (tmp_path / "out/README.md").read_text()
+    detect.calibrate([row | {"text": f"x {row['text']}", "visual": None, "acoustic": None} for row in rows[:20]])
+    assert detect.model.config.record["scores"].keys() == {"validation", "test", "baseline"}
     assert answer["score"] == pytest.approx(with_other_noise["score"])
 
 

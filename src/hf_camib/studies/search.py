@@ -70,7 +70,9 @@ def _search(arguments: SearchArguments, flags: Mapping[str, Any], base: Settings
 
     def validation_error(trial: Any) -> float:
         chosen = {name: trial.suggest_categorical(name, values) for name, values in space.items()}
-        run = prepare(Settings({**flags, **chosen, "output_dir": str(folder / ".trial"), "overwrite": True}))
+        # A trial is ranked by its best epoch, which comes before any muting.
+        scratch = {"output_dir": str(folder / ".trial"), "overwrite": True, "mute_streams": False}
+        run = prepare(Settings({**flags, **chosen, **scratch}))
         try:
             best: Any = fit(run).state.best_metric
         except NonFiniteLossError as error:

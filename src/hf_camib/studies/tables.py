@@ -88,7 +88,9 @@ def diagnostic_tables(findings: Findings) -> list[Table]:
             found = {
                 how: mean_metrics([run["modalities"][name][how] for run in runs]) for how in ("blanked", "shuffled")
             }
-            changed = {how.title(): metrics[headline] for how, metrics in found.items()}
+            changed: dict[str, Any] = {how.title(): metrics[headline] for how, metrics in found.items()}
+            if muted := sum(name in run.get("muted", ()) for run in runs):
+                changed["Muted"] = f"in {muted} of {len(runs)} runs"
             reliance.append({"Arm": arm.name, "Modality": name, "As it is": whole, **changed})
         for name in runs[0]["tfcd_study"]["ablations"] if all(run["tfcd_study"] for run in runs) else ():
             metrics = mean_metrics([run["tfcd_study"]["ablations"][name] for run in runs])

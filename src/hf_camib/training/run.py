@@ -180,6 +180,7 @@ def save(run: Run, trainer: CamibTrainer, scored: Scored, with_model: bool = Tru
     }
     results = scored.scores | {"intervals": scored.intervals, "domains": scored.domains} | record
     results |= {"best_epoch": best.get("epoch", state.epoch), "history": state.log_history}
+    results["muted"] = run.predictor.processor.muted
     results["tfcd"] = {split: report.to_dict() for split, report in scored.tfcd.items()}
     fingerprint.attach(model, record=record | {"scores": scored.scores})
     with staging_for(run.folder.path) as stage:

@@ -37,7 +37,8 @@ from hf_camib.training.touched_rows import training_touched_rows
 class EncodedDataset(list[Encoded]):
     """Examples that have been through the processor, with each one's manifest key and domain."""
 
-    def __init__(self) -> None:
+    def __init__(self, examples: Iterable[Encoded] = ()) -> None:
+        super().__init__(examples)
         self.row_keys: list[str] = []
         self.domains: list[str] = []
 
