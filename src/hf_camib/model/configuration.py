@@ -50,7 +50,8 @@ class CamibConfig(LoadedThroughShim, PreTrainedConfig):
         stream_size: The width of the acoustic and visual sequence encoders.
         dropout: Dropout outside the backbone.
         modality_dropout: The probability that training blanks an example's stream.
-        unimodal_fallback: Answer an input that has only one of the modalities with that bottleneck's own head.
+        late_fusion: Answer an input that has only one modality with that bottleneck's own head.
+        linear_path: Average the answer with a linear classifier's on the pooled streams. `hf-camib train` fits it.
         lambda1: The weight of the alignment and uniform losses (Eq. 13).
         lambda2: The weight of the intervention loss (Eq. 13).
         beta: The weight of each bottleneck's KL term.
@@ -85,7 +86,8 @@ class CamibConfig(LoadedThroughShim, PreTrainedConfig):
     stream_size: int = 128
     dropout: float = 0.1
     modality_dropout: float = 0.0
-    unimodal_fallback: bool = True
+    late_fusion: bool = True
+    linear_path: bool = False
     lambda1: float = 0.2
     lambda2: float = 0.3
     beta: float = 1e-4
@@ -103,7 +105,7 @@ class CamibConfig(LoadedThroughShim, PreTrainedConfig):
                 f"{FORMAT_VERSION}. Upgrade hf_camib."
             )
         if self.format_version == 1:
-            self.unimodal_fallback = False
+            self.late_fusion = False
         self.format_version = FORMAT_VERSION  # An earlier checkpoint is saved again in today's layout.
         if self.label_range is not None:
             self.label_range = [float(bound) for bound in self.label_range]
@@ -122,6 +124,10 @@ class CamibConfig(LoadedThroughShim, PreTrainedConfig):
             raise InputError(f"`streams` may hold {' and '.join(STREAMS)}, but holds {', '.join(self.streams)}.")
         if not self.reads_text and (not self.streams or any(one["aligned"] for one in self.streams.values())):
             raise InputError("A model without text needs a stream, and has no words to align one to.")
+        if self.linear_path and (
+            not self.late_fusion or self.label_range is not None or not self.streams or "bottleneck" not in self.parts
+        ):
+            raise InputError("The linear path needs classes, a stream, and a variant with bottlenecks. Turn it off.")
         if self.label_range is None and self.num_labels < 2:
             raise InputError("A regression model needs `label_range`, and a classifier at least two labels.")
         if self.label_range is not None and not self.label_range[0] < self.label_range[1]:

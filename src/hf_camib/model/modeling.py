@@ -15,6 +15,7 @@ from transformers.utils import ModelOutput, can_return_tuple
 
 from hf_camib.model import losses
 from hf_camib.model.configuration import CamibConfig
+from hf_camib.model.late_fusion import LinearPath, fall_back
 from hf_camib.runtime import fingerprint
 from hf_camib.runtime.card_file import remove_outdated_card
 from hf_camib.runtime.errors import InputError
@@ -197,13 +198,15 @@ class CamibPreTrainedModel(LoadedThroughShim, PreTrainedModel):
     """Build a model with `from_backbone`; load a trained one with `from_pretrained`."""
 
     config: CamibConfig
+    base_model: Any
+    text_model: Any
     config_class = CamibConfig
     base_model_prefix = "camib"
     supports_gradient_checkpointing = True
     _supports_sdpa = True
 
     @torch.no_grad()
-    def _init_weights(self, module: nn.Module) -> None:
+    def _init_weights(self, module: Any) -> None:
         super()._init_weights(module)
         if any(module is getattr(one, "log_variance", None) for one in self.base_model.bottlenecks.values()):
             initialization.constant_(module.bias, _INITIAL_LOG_VARIANCE)
@@ -281,18 +284,18 @@ def _refuse_missing(name: object, keys: Iterable[str]) -> None:
 class CamibModel(CamibPreTrainedModel):
     """Text and streams to Zc and Zs, with no task head."""
 
-    _keys_to_ignore_on_load_unexpected = {r"^(domain_)?head\."}  # noqa: RUF012
+    _keys_to_ignore_on_load_unexpected = {r"^(head|domain_head|linear_path)\."}  # noqa: RUF012
 
     def __init__(self, config: CamibConfig) -> None:
         super().__init__(config)
-        self.text_model: Any = AutoModel.from_config(config.text_config) if config.reads_text else None
-        if getattr(self.text_model, "pooler", None) is not None:
+        self.text_model = AutoModel.from_config(config.text_config) if config.reads_text else None
+        if self.text_model is not None and hasattr(self.text_model, "pooler"):
             self.text_model.pooler = None  # Never read, and an unused weight breaks distributed training.
         sizes = {
             name: config.text_config.hidden_size if name == "text" else config.stream_size for name in config.modalities
         }
         self.stream_encoders = nn.ModuleDict({name: StreamEncoder(config, name) for name in sizes if name != "text"})
-        self.bottlenecks = nn.ModuleDict({name: Bottleneck(config, size) for name, size in sizes.items()})
+        self.bottlenecks: Any = nn.ModuleDict({name: Bottleneck(config, size) for name, size in sizes.items()})
         self.instrument = Instrument(config) if "alignment" in config.parts else None
         self.fusion = Fusion(config)
         self.mask_generator = MaskGenerator(config) if "mask" in config.parts else None
@@ -367,6 +370,7 @@ class CamibForSequenceClassification(CamibPreTrainedModel):
         )
         has_domains = config.num_domains > 1 and "mask" in config.parts
         self.domain_head = nn.Linear(config.fusion_size, config.num_domains) if has_domains else None
+        self.linear_path = LinearPath(config) if config.linear_path else None
         self.post_init()
 
     @property
@@ -399,17 +403,13 @@ class CamibForSequenceClassification(CamibPreTrainedModel):
             sample_weights: (batch,) a factor on each example's total loss.
         """
         inputs = (input_ids, attention_mask, token_type_ids, acoustic, acoustic_mask, visual, visual_mask)
-        falls_back = self.config.unimodal_fallback and "bottleneck" in self.config.parts and not self.training
-        falls_back = falls_back and len(self.config.modalities) > 1
-        needs_latents = output_latents or falls_back or labels is not None
-        base = self.camib(*inputs, output_latents=needs_latents, return_dict=True, **kwargs)
+        fuses_late = self.config.late_fusion and bool(self.config.streams) and not self.training
+        base = self.camib(*inputs, output_latents or fuses_late or labels is not None, return_dict=True, **kwargs)
         mask = _token_mask(attention_mask, base.last_hidden_state)
         logits = self.head(base.pooler_output).float()
-        if falls_back:
-            if modality_mask is None:
-                given = {"text": True, "acoustic": acoustic is not None, "visual": visual is not None}
-                modality_mask = mask.new_tensor([[given[name] for name in self.config.modalities]])
-            logits = self._fall_back(logits, self._unimodal_logits(base, mask), modality_mask)
+        if fuses_late:
+            streams = {"acoustic": (acoustic, acoustic_mask), "visual": (visual, visual_mask)}
+            logits = self._late_fusion(logits, base, mask, streams, modality_mask)
         terms = None
         if labels is not None:
             terms = self._loss_terms(base, logits, labels.view(-1), mask)
@@ -436,11 +436,21 @@ class CamibForSequenceClassification(CamibPreTrainedModel):
             if bottleneck.is_variational
         }
 
-    @staticmethod
-    def _fall_back(logits: Tensor, unimodal: dict[str, Tensor], modality_mask: Tensor) -> Tensor:
-        """The fused head leans on its strongest modality, and answers badly from a weaker one alone."""
-        alone = (torch.stack(list(unimodal.values()), dim=1) * modality_mask[..., None]).sum(1)
-        return torch.where(modality_mask.sum(1, keepdim=True) == 1, alone, logits)
+    def _late_fusion(self, logits: Tensor, base: Any, mask: Tensor, streams: Any, present: Tensor | None) -> Tensor:
+        config = self.config
+        given = {name: stream for name, stream in streams.items() if name in config.streams and stream[0] is not None}
+        if present is None:
+            present = mask.new_tensor([[name == "text" or name in given for name in config.modalities]])
+        by_name = dict(zip(config.modalities, present.bool().split(1, dim=1), strict=True))
+        unimodal = self._unimodal_logits(base, mask)
+        logits = fall_back(logits, unimodal if len(by_name) > 1 else {}, by_name)
+        if self.linear_path is None:
+            return logits
+        means = {
+            name: masked_mean(frames, mask if config.streams[name]["aligned"] else _token_mask(frame_mask, frames))
+            for name, (frames, frame_mask) in given.items()
+        }
+        return (logits + self.linear_path(means, unimodal, by_name)) / 2
 
     def _loss_terms(self, base: Any, logits: Tensor, labels: Tensor, mask: Tensor) -> dict[str, Tensor]:
         """Eq. 13's terms, and each bottleneck's, as (batch,)."""

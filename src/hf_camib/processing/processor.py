@@ -194,7 +194,7 @@ class CamibProcessor(LoadedThroughShim, ProcessorMixin):
             return list(examples)
         unreadable = set(self.streams) - set(self.extractor.settings.streams)
         for example in examples:
-            if any(not has(example, name) for name in unreadable & streams_offered(example)):
+            if any(not has(example, name) for name in (unreadable - {*self.muted}) & streams_offered(example)):
                 with example_context(example):
                     raise InputError(
                         f"this model was trained on ready-made features ({self.feature_source or 'of unknown source'}),"

@@ -36,7 +36,7 @@ def rearranged(weight: Tensor) -> Tensor:
 def takes(values: Tensor) -> bool:
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch.is_autocast_enabled("cpu"):
         return False
-    is_plain = values.is_cpu and values.dtype == torch.float32 and torch.backends.mkldnn.enabled
+    is_plain = values.is_cpu and values.dtype == torch.float32 and bool(torch.backends.mkldnn.enabled)
     return is_plain and _is_available() and not torch._C._are_functorch_transforms_active()
 
 

@@ -3,7 +3,7 @@
 The encoder's own sub-modules do the work, so its weights, names, adapters and checkpoints stay stock.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -24,7 +24,7 @@ _BERT_FAMILY = ("BertModel", "RobertaModel", "XLMRobertaModel", "CamembertModel"
 
 
 def packable_backbones(model: nn.Module) -> list[Any]:
-    stock = (one for one in model.modules() if type(one).__module__.startswith("transformers.models."))
+    stock: Iterable[Any] = (one for one in model.modules() if type(one).__module__.startswith("transformers.models."))
     return [
         one
         for one in stock

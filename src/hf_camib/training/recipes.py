@@ -17,6 +17,7 @@ DEFAULT_RECIPE = _COMMON | {
     "dropout": 0.1,
     "modality_dropout": 0.15,
     "mute_streams": True,
+    "linear_path": True,
     "fusion_size": 256,
     "lambda1": 0.2,
     "lambda2": 0.3,

@@ -1,0 +1,67 @@
+"""Fits the linear path: a ridge probe on each stream's mean, scaled to logits by its leave-one-out answers.
+
+It needs no epochs, so it steadies a model whose few validation rows choose the epoch almost by chance.
+"""
+
+import random
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy.optimize import minimize
+from scipy.special import log_softmax
+from sklearn.linear_model import RidgeCV
+
+from hf_camib.example import Example
+from hf_camib.processing.processor import CamibProcessor
+from hf_camib.runtime.batching import windows
+from hf_camib.training.domains import balancing_weights, group_indices
+
+RIDGE_STRENGTHS = np.logspace(-2, 6, 17)
+_MAX_EXAMPLES = 6000  # The fit's time grows with their cube, up to the stream's width.
+_SCALE_STD = 10.0  # Of a prior on the scales, which would otherwise grow without end when a probe makes no mistake.
+
+
+def fit_ridge(features: NDArray, targets: NDArray, weights: NDArray | None = None) -> tuple[RidgeCV, NDArray]:
+    """The ridge regression with the least leave-one-out error, and its (examples, targets) leave-one-out answers."""
+    ridge = RidgeCV(RIDGE_STRENGTHS, scoring="neg_mean_squared_error", store_cv_results=True)
+    ridge.fit(features, targets, sample_weight=weights)
+    return ridge, ridge.cv_results_.reshape(*targets.shape, -1)[..., RIDGE_STRENGTHS.tolist().index(ridge.alpha_)]
+
+
+def sample_of(examples: Sequence[Example], most: int) -> list[Example]:
+    return random.Random(0).sample(examples, min(len(examples), most))
+
+
+def stream_means(processor: CamibProcessor, examples: Sequence[Example], name: str) -> NDArray:
+    """(examples, width): the mean of each one's features, as the model gets them."""
+    rows = (row for window in windows(examples) for row in processor.encode(window))
+    return np.array([row["streams"][name].mean(0) for row in rows], dtype=np.float64)
+
+
+def fit_linear_path(model: Any, processor: CamibProcessor, train: Sequence[Example]) -> None:
+    config, examples = model.config, sample_of(train, _MAX_EXAMPLES)
+    classes = np.array([example["label"] for example in examples])
+    weights = np.array(config.class_weights or [1.0] * config.num_labels)[classes]
+    if config.num_domains:
+        groups = group_indices(classes, [example.get("domain", "") for example in examples], config.labels)
+        weights = balancing_weights(groups)[groups]
+    targets = np.eye(config.num_labels)[classes]
+    shares = np.average(targets, axis=0, weights=weights)
+    log_prior = np.log(shares.clip(min=0.5 / len(examples)))
+    ridges, held_out = zip(
+        *(fit_ridge(stream_means(processor, examples, name), targets, weights) for name in processor.stream_shapes),
+        strict=True,
+    )
+
+    def loss(scales: NDArray) -> float:
+        log_probs = log_softmax(log_prior + np.tensordot(scales, np.array(held_out) - shares, 1), axis=1)
+        return -weights @ (log_probs * targets).sum(1) + np.square(scales / _SCALE_STD).sum() / 2
+
+    scales = minimize(loss, np.ones(len(ridges)), bounds=[(0, None)] * len(ridges)).x
+    state = {"log_prior": log_prior}
+    for name, ridge, scale in zip(processor.stream_shapes, ridges, scales, strict=True):
+        state[name] = scale * np.column_stack([ridge.coef_, ridge.intercept_ - shares])
+    model.linear_path.load_state_dict({name: torch.tensor(value) for name, value in state.items()})

@@ -1,0 +1,41 @@
+import numpy as np
+import pytest
+import torch
+from sklearn.linear_model import Ridge
+from transformers import AutoModelForSequenceClassification
+
+from hf_camib.training.linear_path import fit_linear_path, fit_ridge
+from tests import tiny
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("outputs", [1, 3])
+def test_held_out_answers_equal_a_refit_without_each_example(weighted, outputs):
+    random = np.random.default_rng(0)
+    features = random.normal(size=(20, 6))
+    targets = features[:, :outputs] + random.normal(5, 1, size=(20, outputs))
+    weights = random.uniform(0.2, 5, 20) if weighted else np.ones(20)
+    ridge, held_out = fit_ridge(features, targets, weights if weighted else None)
+    for left_out, kept in enumerate(~np.eye(20, dtype=bool)):
+        refit = Ridge(ridge.alpha_).fit(features[kept], targets[kept], weights[kept])
+        np.testing.assert_allclose(held_out[left_out], refit.predict(features[[left_out]]).ravel(), rtol=1e-6)
+
+
+@pytest.mark.parametrize("unaligned", [(), ("acoustic", "visual")])
+def test_the_path_answers_from_the_informative_stream_before_any_training(unaligned, tmp_path):
+    rows = tiny.examples(300, unaligned=unaligned, classes=3)
+    for row in rows:
+        row["acoustic"][:, row["label"]] += 12
+    model, processor = tiny.model_and_processor(rows, num_labels=3, linear_path=True)
+    model.head[-1].weight.data.zero_()
+    fit_linear_path(model, processor, rows[:200])
+    model.save_pretrained(tmp_path)
+    model, unseen = AutoModelForSequenceClassification.from_pretrained(tmp_path), rows[200:]
+    logits = model(**processor(unseen)).logits
+    assert np.mean(logits.argmax(1).numpy() == [row["label"] for row in unseen]) > 0.9
+    assert model.linear_path.visual.abs().max() < 0.1 * model.linear_path.acoustic.abs().max()
+    torch.testing.assert_close(model(**processor(unseen[0])).logits[0], logits[0], atol=1e-4, rtol=0)
+
+    text = model(**processor(unseen[0]["text"]), output_latents=True)
+    own = model.camib.bottlenecks["text"].head(text.modality_latents["text"].mean.mean(1))
+    torch.testing.assert_close(text.logits, own)
