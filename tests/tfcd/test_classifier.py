@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, PreTrai
 
 from hf_camib.example import Labels
 from hf_camib.runtime.errors import InputError
-from hf_camib.tfcd import TFCD, TFCDConfig
+from hf_camib.tfcd import TFCD, TextClassifier, TFCDConfig
 
 FIXED = TFCDConfig(method="fixed", alpha=0.6, beta=0.4)
 VOCABULARY = ["[UNK]", "[PAD]", "[MASK]", "_", "i", "love", "hate", "the", "weather", "today"]
@@ -97,3 +97,12 @@ def test_classifiers_that_cannot_be_wrapped_are_refused():
         TFCD(tiny("bert")[0])
     with pytest.raises(InputError, match="multi-label"):
         TFCD(*tiny("bert", problem_type="multi_label_classification"))
+
+
+def test_a_classifier_reads_words_before_text_and_a_context_unless_its_config_says_not_to():
+    model, tokenizer = tiny("bert")
+    example = {"text": "hate", "words": ["love", "today"], "context": ["the weather"]}
+    read = TextClassifier(model, tokenizer).encode
+    assert tokenizer.decode(read(example)["input_ids"]) == "the weather love today"
+    model.config.reads_context = False
+    assert tokenizer.decode(read(example)["input_ids"]) == "love today"

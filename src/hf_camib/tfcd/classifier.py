@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from hf_camib.example import MEDIA, STREAMS, Example, Labels, words_of
+from hf_camib.example import MEDIA, STREAMS, Example, Labels
 from hf_camib.runtime.batching import in_length_order
 from hf_camib.runtime.errors import InputError, loading
 from hf_camib.runtime.logging import logger
@@ -82,8 +82,9 @@ class TextClassifier:
         if unread := [key for key in (*STREAMS, *MEDIA) if key in example]:
             self._warn_once(f"This model reads only text, so {unread[0]!r} is ignored.")
         # A tokenizer with no special tokens makes nothing of an empty text, and no model can run on nothing.
-        text = example.get("text") or " ".join(words_of(example)) or " "
-        texts = (" ".join(example["context"]), text) if "context" in example else (text,)
+        text = (" ".join(example["words"]) if "words" in example else example.get("text")) or " "
+        is_pair = "context" in example and getattr(self.model.config, "reads_context", True)
+        texts = (" ".join(example["context"]), text) if is_pair else (text,)
         encoding = self.tokenizer(*texts, verbose=False)
         if len(encoding["input_ids"]) <= (limit := self.max_length):
             return encoding
