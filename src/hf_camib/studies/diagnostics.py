@@ -17,7 +17,7 @@ from hf_camib.metrics import score
 from hf_camib.processing.collation import Encoded
 from hf_camib.processing.shortcut_words import WORD
 from hf_camib.runtime.batching import in_length_order
-from hf_camib.training.muting import RIDGE_STRENGTHS
+from hf_camib.training.linear_path import RIDGE_STRENGTHS
 from hf_camib.training.plan import Splits
 
 MASK_BINS = 10

@@ -10,6 +10,7 @@ from typing import Any
 from hf_camib.data.corpus import Corpus
 from hf_camib.data.loading import load_corpus
 from hf_camib.example import STREAMS, words_of
+from hf_camib.model.configuration import VARIANTS
 from hf_camib.runtime.atomic import staging_for
 from hf_camib.runtime.errors import InputError, require_extra
 from hf_camib.runtime.logging import is_main_process, logger
@@ -82,6 +83,8 @@ def _usable(flags: Mapping[str, Any], arm: Arm, plan: Plan) -> dict[str, Any]:
     reads_files = extracted & {*arm.modalities, *(flags.get("rows_with") or ())}
     unused = [] if reads_files or (reads_text and not all(map(words_of, plan))) else [*EXTRACTOR_FLAGS]
     unused += [] if reads_text else TEXT_FLAGS
+    if arm.modalities == ("text",) or "bottleneck" not in VARIANTS[arm.variant]:
+        unused.append("linear_path")
     return {name: value for name, value in flags.items() if name not in unused}
 
 

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 from hf_camib.example import Example, Labels, words_of
 from hf_camib.inference.predictor import Predictor
-from hf_camib.model.configuration import CamibConfig
+from hf_camib.model.configuration import VARIANTS, CamibConfig
 from hf_camib.model.modeling import CamibForSequenceClassification
 from hf_camib.processing.processor import MAX_UNKNOWN_SHARE, CamibProcessor
 from hf_camib.runtime.batching import windows
@@ -16,6 +16,7 @@ from hf_camib.runtime.errors import InputError, loading
 from hf_camib.runtime.logging import logger
 from hf_camib.training.arguments import SHAPE_FLAGS, TEXT_FLAGS, Settings
 from hf_camib.training.domains import balancing_weights
+from hf_camib.training.linear_path import fit_linear_path
 from hf_camib.training.plan import Plan
 from hf_camib.training.small_backbone import save_small_backbone
 
@@ -38,6 +39,9 @@ def build(
             reason = "these labels are scores" if labels.is_regression else "--domain_column balances them already"
             raise InputError(f"--balance_classes is for classes, but {reason}. Leave it out.")
         config["class_weights"] = balancing_weights([one["label"] for one in train], len(labels.names)).tolist()
+    if "linear_path" not in settings.given:
+        variant = arguments.variant or (checkpoint.model.config if checkpoint else CamibConfig).variant
+        config["linear_path"] = bool(arguments.linear_path) and _suits_a_linear_path(plan, labels, variant)
     if checkpoint is None:
         model, processor = _from_backbone(config, plan)
     else:
@@ -55,7 +59,14 @@ def build(
             raise InputError(f"--max_length must be from {shortest} to the backbone's {longest} tokens.")
         processor.max_length = arguments.max_length or longest
         _check_readable(processor, train)
+    if model.config.linear_path and not settings.run.dry_run:
+        fit_linear_path(model, processor, train)
     return model, processor
+
+
+def _suits_a_linear_path(plan: Plan, labels: Labels, variant: str) -> bool:
+    """Ready-made features may have been trained on these labels, and a linear path would follow that leak."""
+    return bool(plan.media and plan.media.streams) and not labels.is_regression and "bottleneck" in VARIANTS[variant]
 
 
 def _check_readable(processor: CamibProcessor, train: list[Example]) -> None:
@@ -91,8 +102,8 @@ def _from_checkpoint(saved: Any, config: dict[str, Any], labels: Labels) -> Cami
         if config.get(name, getattr(saved.config, name)) != getattr(saved.config, name):
             raise InputError(f"The checkpoint's {name} is {getattr(saved.config, name)}. Leave out --{name}.")
     kept = {name: getattr(saved.config, name) for name in CamibConfig.__annotations__}
-    kept |= {"text_config": saved.config.text_config.to_dict(), "tfcd": None, "record": None}
-    reinitialised = {"domain_head"}
+    kept |= {"text_config": saved.config.text_config.to_dict(), "tfcd": None, "record": None, "late_fusion": True}
+    reinitialised = {"domain_head", "linear_path"}
     if labels == saved.config.labels:
         config = config | {"task": config["task"] or saved.config.task}
     else:
