@@ -37,7 +37,7 @@ def clips(tmp_path_factory):
 def listener(clips, quick, tmp_path_factory):
     folder = tmp_path_factory.mktemp("listener")
     flags = [*extractor_flags(folder / "extractors"), "--num_train_epochs", "8", "--output_dir", folder / "run"]
-    command("train", "--dataset", clips / "clips.csv", *quick, *flags)
+    command("train", "--dataset", clips / "clips.csv", *quick, *flags, "--mute_streams", "false")  # Frames say nothing.
     shutil.rmtree(folder / "extractors")
     return folder / "run"
 
@@ -46,6 +46,7 @@ def test_the_pipeline_reads_clips_as_training_did(clips, listener):
     assert tiny.results_of(listener)["test"]["accuracy"] == 1
     table = {row["id"]: row for row in tiny.read_csv(clips / "clips.csv")}
     detect = pipeline("multimodal-humor", model=str(listener))
+    assert detect.model.linear_path.acoustic.any()
     for row in tiny.read_csv(listener / "predictions.csv"):
         given = table[row["id"]]
         answer = detect({"text": given["text"], "video": str(clips / given["video"])}, debias=False)
