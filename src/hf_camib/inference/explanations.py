@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hf_camib.example import STREAMS, Example, context_words_of, has, words_of
+from hf_camib.example import Example, context_words_of, has, words_of
 
 
 def ablations(
@@ -16,11 +16,19 @@ def ablations(
     aligned = [name for name in aligned if has(example, name)]
     for index in word_indices:
         yield index, _without_word(example, index, aligned)
-    if "text" in modalities and words_of(example):
-        yield "text", _without_text(example, mask if aligned else "")
-    for name in STREAMS:
-        if name in modalities and has(example, name):
-            yield name, _without(example, name)
+    for name in modalities:
+        if words_of(example) if name == "text" else has(example, name):
+            yield name, without_modality(example, name, mask if aligned else "")
+
+
+def without_modality(example: Example, name: str, mask: str) -> Example:
+    """Each word of a text becomes a `mask`, if one is given, since aligned rows need their words' places."""
+    if name != "text":
+        return _without(example, name)
+    kept = _without(example, "words", "context") | {"text": " ".join([mask] * len(words_of(example))).strip()}
+    if mask and has(example, "context"):
+        kept["context"] = [" ".join([mask] * len(context_words_of(example)))]
+    return kept
 
 
 def _without_word(example: Example, index: int, aligned: Iterable[str]) -> Example:
@@ -39,14 +47,6 @@ def _without_word(example: Example, index: int, aligned: Iterable[str]) -> Examp
     for name in aligned:
         row = index - (len(context) + len(words) - len(kept[name]))  # A stream may have no rows for the context.
         kept[name] = np.delete(np.asarray(kept[name]), row, axis=0) if row >= 0 else kept[name]
-    return kept
-
-
-def _without_text(example: Example, mask: str) -> Example:
-    """Aligned rows need their words' places, so there each word becomes a `mask`."""
-    kept = _without(example, "words", "context") | {"text": " ".join([mask] * len(words_of(example))).strip()}
-    if mask and has(example, "context"):
-        kept["context"] = [" ".join([mask] * len(context_words_of(example)))]
     return kept
 
 
