@@ -12,8 +12,8 @@ from hf_camib.inference.predictor import Predictor
 from hf_camib.studies import study
 from hf_camib.studies.arms import StudyArguments, plan_arms
 from hf_camib.studies.diagnostics import linear_probe, telling_words
-from hf_camib.studies.findings import paired_bootstrap
 from hf_camib.studies.search import SPACE
+from hf_camib.training.intervals import paired_bootstrap
 from tests import tiny
 from tests.tiny import command
 

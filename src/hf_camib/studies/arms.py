@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
-from typing import Any
 
 from hf_camib.data.arguments import DataArguments
 from hf_camib.example import MODALITIES
@@ -41,10 +40,6 @@ class Arm:
     @property
     def name(self) -> str:
         return " ".join([self.variant, "+".join(self.modalities), *(f"{k}={v:g}" for k, v in self.changed.items())])
-
-    @property
-    def flags(self) -> dict[str, Any]:
-        return {"variant": self.variant, "modalities": list(self.modalities), **self.changed}
 
 
 def plan_arms(arguments: StudyArguments, modalities: Sequence[str]) -> list[Arm]:

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from hf_camib.metrics import probabilities
 from hf_camib.studies.arms import Arm
 from hf_camib.studies.diagnostics import MASK_BINS
-from hf_camib.studies.findings import Findings
+from hf_camib.studies.results import StudyResults
 from hf_camib.tfcd.fitting import GRID
 
 # Labels come from users: a dollar sign starts no formula, and the browser draws the glyphs of any script.
@@ -27,21 +27,21 @@ _STYLE = {
 _BINS = 10
 
 
-def draw_plots(findings: Findings) -> Iterator[tuple[str, str]]:
+def draw_plots(study: StudyResults) -> Iterator[tuple[str, str]]:
     """Each plot's caption and SVG. Those of one arm show the first that is not `plain`."""
-    arm = next((arm for arm in findings.arms if arm.variant != "plain"), findings.arms[0])
-    runs = findings.runs(arm)
+    arm = next((arm for arm in study.arms if arm.variant != "plain"), study.arms[0])
+    runs = study.runs(arm)
     plots: dict[str, Callable[[Axes], None]] = {
         f"Loss terms of {arm.name}, first run: training (solid) and validation (dashed)": partial(_losses, runs[0]),
-        f"Confusion on test, {arm.name}, all seeds": partial(_confusion, findings, arm),
-        f"Calibration on test, {arm.name}, all seeds": partial(_calibration, findings, arm),
+        f"Confusion on test, {arm.name}, all seeds": partial(_confusion, study, arm),
+        f"Calibration on test, {arm.name}, all seeds": partial(_calibration, study, arm),
     }
     if "mask" in runs[0]:
         plots[f"The causal mask's values on validation, {arm.name}"] = partial(_mask, runs)
     if all(run["tfcd_study"] for run in runs):
-        plots[f"Validation {findings.metrics[0]} by TFCD's weights, {arm.name}"] = partial(_surface, runs)
-    for name in dict.fromkeys(name for one in findings.arms for name in one.changed):
-        plots[f"Sensitivity to {name}: mean and standard deviation"] = partial(_sensitivity, findings, name)
+        plots[f"Validation {study.metrics[0]} by TFCD's weights, {arm.name}"] = partial(_surface, runs)
+    for name in dict.fromkeys(name for one in study.arms for name in one.changed):
+        plots[f"Sensitivity to {name}: mean and standard deviation"] = partial(_sensitivity, study, name)
     for caption, draw in plots.items():
         with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
             figure, svg = Figure(figsize=(5.2, 3.4), layout="constrained"), StringIO()
@@ -63,12 +63,12 @@ def _losses(run: dict, axes: Axes) -> None:
     axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
 
 
-def _confusion(findings: Findings, arm: Arm, axes: Axes) -> None:
-    outputs, targets = np.concatenate(findings.pooled(arm, "test")), np.concatenate(findings.pooled(arm, "targets"))
-    names, predicted = list(findings.labels.names), outputs.argmax(1)
-    if findings.labels.range is not None:
-        span = findings.labels.range[1] - findings.labels.range[0]
-        steps = np.linspace(*findings.labels.range, int(span) + 1 if span in range(2, 11) else 7)
+def _confusion(study: StudyResults, arm: Arm, axes: Axes) -> None:
+    outputs, targets = np.concatenate(study.pooled(arm, "test")), np.concatenate(study.pooled(arm, "targets"))
+    names, predicted = list(study.labels.names), outputs.argmax(1)
+    if study.labels.range is not None:
+        span = study.labels.range[1] - study.labels.range[0]
+        steps = np.linspace(*study.labels.range, int(span) + 1 if span in range(2, 11) else 7)
         names = [f"{step:.3g}" for step in steps]
         predicted, targets = (np.abs(values - steps).argmin(1) for values in (outputs, targets[:, None]))
     counts = np.zeros((len(names), len(names)), dtype=int)
@@ -80,11 +80,11 @@ def _confusion(findings: Findings, arm: Arm, axes: Axes) -> None:
     axes.set(xticks=places, xticklabels=names, yticks=places, yticklabels=names, xlabel="Predicted", ylabel="Label")
 
 
-def _calibration(findings: Findings, arm: Arm, axes: Axes) -> None:
-    targets, is_regression = np.concatenate(findings.pooled(arm, "targets")), findings.labels.is_regression
+def _calibration(study: StudyResults, arm: Arm, axes: Axes) -> None:
+    targets, is_regression = np.concatenate(study.pooled(arm, "targets")), study.labels.is_regression
     for part, label in (("test", "Model"), ("test_debiased", "With TFCD")):
-        if part in findings.first_run:
-            outputs = np.concatenate(findings.pooled(arm, part))
+        if part in study.first_run:
+            outputs = np.concatenate(study.pooled(arm, part))
             said = outputs[:, 0] if is_regression else probabilities(outputs).max(1)
             true = targets if is_regression else outputs.argmax(1) == targets
             groups = np.array_split(np.argsort(said), min(_BINS, len(said)))
@@ -107,10 +107,10 @@ def _surface(runs: list[dict], axes: Axes) -> None:
     axes.set(xlabel="beta (word bias)", ylabel="alpha (label bias)")
 
 
-def _sensitivity(findings: Findings, name: str, axes: Axes) -> None:
-    metric, usual = findings.metrics[0], findings.first_run["settings"].get(name)
+def _sensitivity(study: StudyResults, name: str, axes: Axes) -> None:
+    metric, usual = study.metrics[0], study.first_run["settings"].get(name)
     swept: dict[str, dict[float, Arm]] = {}
-    for arm in (arm for arm in findings.arms if name in arm.changed):
+    for arm in (arm for arm in study.arms if name in arm.changed):
         unchanged = {} if usual is None else {usual: Arm(arm.variant, arm.modalities)}
         swept.setdefault(arm.variant, unchanged)[arm.changed[name]] = arm
     values = sorted({value for by_value in swept.values() for value in by_value})
@@ -118,9 +118,9 @@ def _sensitivity(findings: Findings, name: str, axes: Axes) -> None:
         places = [place for place, value in enumerate(values) if value in by_value]
         arms = [by_value[values[place]] for place in places]
         for part in ("validation", "test", "test_debiased"):
-            if part in findings.first_run:
-                found = np.array([[one[metric] for one in findings.by_seed(arm, part)] for arm in arms])
-                spread = found.std(1, ddof=1) if findings.seeds > 1 else None
+            if part in study.first_run:
+                found = np.array([[one[metric] for one in study.by_seed(arm, part)] for arm in arms])
+                spread = found.std(1, ddof=1) if study.seeds > 1 else None
                 axes.errorbar(places, found.mean(1), spread, marker="o", capsize=2, label=f"{variant}, {part}")
     axes.set(xticks=range(len(values)), xticklabels=[f"{value:g}" for value in values], xlabel=name, ylabel=metric)
     axes.legend(frameon=False)

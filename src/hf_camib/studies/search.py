@@ -41,10 +41,9 @@ def run_search(arguments: SearchArguments, flags: Mapping[str, Any]) -> None:
     base = Settings(flags)
     if os.environ.get("WORLD_SIZE", "1") != "1":
         raise InputError("A search runs in one process. Start it with `hf-camib search`.")
-    for name in {"push_to_hub", "dry_run"} & flags.keys() | (
-        {"eval_strategy"} if flags.get("eval_strategy") == "no" else set()
-    ):
-        raise InputError(f"A search only trains and validates, so leave out --{name}.")
+    for name, value in flags.items():
+        if name in ("push_to_hub", "dry_run") or (name, value) == ("eval_strategy", "no"):
+            raise InputError(f"A search only trains and validates, so leave out --{name}.")
     folder = Path(flags.get("output_dir") or f"{base.output_dir}-search")
     with locked(folder):
         _search(arguments, flags, base, folder)

@@ -16,8 +16,8 @@ from hf_camib.runtime.errors import InputError, require_extra
 from hf_camib.runtime.logging import is_main_process, logger
 from hf_camib.studies.arms import Arm, StudyArguments, plan_arms
 from hf_camib.studies.diagnostics import diagnose, telling_words
-from hf_camib.studies.findings import EVIDENCE_FILE, Findings
 from hf_camib.studies.published import published_figures
+from hf_camib.studies.results import EVIDENCE_FILE, StudyResults
 from hf_camib.studies.tfcd_ablations import ablate_tfcd
 from hf_camib.training.arguments import TEXT_FLAGS, Settings
 from hf_camib.training.folder import RESULTS_FILE, describe_changes, identity_of, locked
@@ -49,55 +49,49 @@ def run_study(arguments: StudyArguments, flags: Mapping[str, Any]) -> None:
         flags = {**flags, "rows_with": [name for name in STREAMS if name in used]}
 
     seeds = list(dict.fromkeys(arguments.seeds or [0, 1, 2]))
-    runs = [(arm, seed, fold) for seed, fold, arm in product(seeds, corpora, arms)]
-    planned = [Settings(_run_flags(_usable(flags, run[0], plan), folder, *run)) for run in runs]
+    runs = {
+        (arm.name, seed, fold): Settings(_flags_for(arm, flags, plan) | _run_flags(folder, arm, seed, fold))
+        for seed, fold, arm in product(seeds, corpora, arms)
+    }
     logger.info(f"{len(runs)} runs in {folder}: {', '.join(arm.name for arm in arms)}")
     if base.run.dry_run:
         return
-    presets = arguments.presets or []
-    for number, (settings, (arm, seed, fold)) in enumerate(zip(planned, runs, strict=True), start=1):
-        with_tfcd = "tfcd" in presets and not arm.changed
-        if not _is_finished(settings, corpora[fold], with_tfcd):
-            logger.info(
-                f"Run {number} of {len(runs)}: {arm.name}, seed {seed}" + ("" if fold is None else f", fold {fold}")
-            )
+    ablated = {arm.name for arm in arms if "tfcd" in (arguments.presets or ()) and not arm.changed}
+    for number, ((name, seed, fold), settings) in enumerate(runs.items(), start=1):
+        if not _is_finished(settings, corpora[fold], name in ablated):
+            logger.info(f"Run {number} of {len(runs)}: {name}, seed {seed}{'' if fold is None else f', fold {fold}'}")
             with locked(settings.output_dir):
-                _run(settings, with_tfcd)
+                _run(settings, name in ablated)
 
     if is_main_process():
         from hf_camib.studies.report import write_report
 
         folders = {
-            arm.name: [[_run_folder(folder, arm, seed, fold) for fold in corpora] for seed in seeds] for arm in arms
+            arm.name: [[runs[arm.name, seed, fold].output_dir for fold in corpora] for seed in seeds] for arm in arms
         }
         is_official = base.data.dataset == corpus.name and not corpus.made_split and "rows_with" not in flags
         published = published_figures(corpus.name, {arm.modalities for arm in arms}) if is_official else []
         words = telling_words(plan.splits["train"], corpus.labels)
-        print(write_report(folder, Findings(arms, folders, corpus.labels), published, words))
+        print(write_report(folder, StudyResults(arms, folders, corpus.labels), published, words))
         logger.info(f"Wrote {folder / 'report.html'}")
 
 
-def _usable(flags: Mapping[str, Any], arm: Arm, plan: Plan) -> dict[str, Any]:
-    """Without the flags that would do nothing for the arm's modalities."""
+def _flags_for(arm: Arm, flags: Mapping[str, Any], plan: Plan) -> dict[str, Any]:
+    """The arm's own flags, and those of the study's that would do something for it."""
     reads_text, extracted = "text" in arm.modalities, set(plan.media.streams if plan.media else ())
     reads_files = extracted & {*arm.modalities, *(flags.get("rows_with") or ())}
     unused = [] if reads_files or (reads_text and not all(map(words_of, plan))) else [*EXTRACTOR_FLAGS]
     unused += [] if reads_text else TEXT_FLAGS
     if arm.modalities == ("text",) or "bottleneck" not in VARIANTS[arm.variant]:
         unused.append("linear_path")
-    return {name: value for name, value in flags.items() if name not in unused}
+    shared = {name: value for name, value in flags.items() if name not in unused and value != []}
+    return shared | {"variant": arm.variant, "modalities": list(arm.modalities), **arm.changed}
 
 
-def _run_folder(folder: Path, arm: Arm, seed: int, fold: int | None) -> Path:
-    return folder / "runs" / arm.name.replace(" ", "-") / (f"seed-{seed}" + ("" if fold is None else f"-fold-{fold}"))
-
-
-def _run_flags(flags: Mapping[str, Any], folder: Path, arm: Arm, seed: int, fold: int | None) -> dict[str, Any]:
-    own = {"seed": seed, "output_dir": str(_run_folder(folder, arm, seed, fold))} | (
-        {} if fold is None else {"fold": fold}
-    )
-    shared = {name: value for name, value in flags.items() if value != []}
-    return shared | arm.flags | own
+def _run_flags(folder: Path, arm: Arm, seed: int, fold: int | None) -> dict[str, Any]:
+    own = {"seed": seed} if fold is None else {"seed": seed, "fold": fold}
+    name = "-".join(f"{flag}-{value}" for flag, value in own.items())
+    return own | {"output_dir": str(folder / "runs" / arm.name.replace(" ", "-") / name)}
 
 
 def _is_finished(settings: Settings, corpus: Corpus, with_tfcd: bool) -> bool:

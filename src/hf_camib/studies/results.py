@@ -1,25 +1,24 @@
 """A study's finished runs, read back and compared."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import stats
 
 from hf_camib.data.tables.records import read_records
 from hf_camib.example import Labels
 from hf_camib.metrics import score
 from hf_camib.studies.arms import Arm
 from hf_camib.training.folder import PREDICTIONS_FILE, RESULTS_FILE
-from hf_camib.training.intervals import groupings, percentiles, resamples
+from hf_camib.training.intervals import paired_bootstrap
 
 EVIDENCE_FILE = "evidence.json"
 
 
-class Findings:
+class StudyResults:
     """`folders` holds each arm's runs by seed and then by fold. A seed's folds are pooled into one test set."""
 
     def __init__(self, arms: Sequence[Arm], folders: dict[str, list[list[Path]]], labels: Labels) -> None:
@@ -52,8 +51,7 @@ class Findings:
     def difference(self, metric: str, found: tuple[Arm, str], baseline: tuple[Arm, str]) -> dict[str, float] | None:
         """The mean change in a test metric, with its interval. `None` if the two were tested on other rows."""
         ours, theirs = (self._row_scores(metric, *side) for side in (found, baseline))
-        same_rows = [run["ids"] for run in self.runs(found[0])] == [run["ids"] for run in self.runs(baseline[0])]
-        if not same_rows:
+        if [run["ids"] for run in self.runs(found[0])] != [run["ids"] for run in self.runs(baseline[0])]:
             return None
         groups = np.concatenate([run["outputs"].get("groups", run["ids"]) for run in self._runs[found[0].name][0]])
         scored = self.pooled(found[0], "targets")[0] != 0 if metric == "acc2_non0" else slice(None)
@@ -61,27 +59,10 @@ class Findings:
 
     def _row_scores(self, metric: str, arm: Arm, part: str) -> NDArray:
         outputs, targets = self.pooled(arm, part), self.pooled(arm, "targets")
-        by_row: dict[str, Callable[[], NDArray]] = {
-            "accuracy": lambda: outputs.argmax(-1) == targets,
-            "mae": lambda: np.abs(outputs[..., 0] - targets),
-            "acc2_non0": lambda: (outputs[..., 0] > 0) == (targets > 0),
-        }
-        return by_row[metric]().astype(np.float64)
-
-
-def paired_bootstrap(differences: NDArray, groups: Sequence[str]) -> dict[str, float]:
-    """The mean of (seeds, rows) paired differences, and a 95% interval.
-
-    Rows are resampled. Resampling a few seeds would understate their spread, so their error is drawn from Student's t.
-    """
-    seeds, ends = len(differences), []
-    for grouping in groupings(groups):
-        means = np.concatenate([counts @ differences.mean(0) / counts.sum(1) for counts in resamples(grouping)])
-        if seeds > 1:
-            errors = stats.t.ppf((np.arange(len(means)) + 0.5) / len(means), seeds - 1)
-            means += errors * differences.mean(1).std(ddof=1) / seeds**0.5
-        ends += percentiles(means, grouping)
-    return {"change": float(differences.mean()), "low": min(ends), "high": max(ends)}
+        if metric == "mae":
+            return np.abs(outputs[..., 0] - targets)
+        is_right = outputs.argmax(-1) == targets if metric == "accuracy" else (outputs[..., 0] > 0) == (targets > 0)
+        return is_right.astype(np.float64)
 
 
 def mean_metrics(found: Sequence[dict[str, float]]) -> dict[str, float]:
