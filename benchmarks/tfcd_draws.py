@@ -6,7 +6,9 @@ A new domain, calibrated on some of its rows and scored on the rest, from the te
     python benchmarks/tfcd_draws.py CHECKPOINT --dataset mustard --data_dir DIR --new_domain 200
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from transformers import HfArgumentParser
@@ -17,7 +19,7 @@ from hf_camib.inference.predictor import Predictor
 from hf_camib.metrics import score
 from hf_camib.runtime.flags import flag
 from hf_camib.tfcd import StoredOutputs, TFCDConfig
-from hf_camib.tfcd.calibration import TITLES
+from hf_camib.tfcd.calibration import TITLES, Correction
 from hf_camib.tfcd.fitting import fit_corrections
 
 SIZES = (229, 69)  # The validation rows of MOSI and of a MUStARD fold.
@@ -38,10 +40,18 @@ class DrawArguments:
     seed: int = flag("Seeds the draws.", 0)
 
 
+def texts_of(splits: Iterable[Any]) -> list[dict[str, Any]]:
+    return [{"text": row["text"], "label": row["label"]} for split in splits for row in split]
+
+
+def corrections_for(fitted: StoredOutputs) -> dict[str, Correction]:
+    no_offsets = fit_corrections(fitted, replace(PAPER, offsets=False))["shrunk"]
+    return fit_corrections(fitted, PAPER) | {"no_offsets": no_offsets}
+
+
 def scores(fitted: StoredOutputs, scored: StoredOutputs, metric: str) -> list[float]:
     """100 times the metric with no debiasing, and then with each of `ROWS`."""
-    corrections = fit_corrections(fitted, PAPER)
-    corrections["no_offsets"] = fit_corrections(fitted, replace(PAPER, offsets=False))["shrunk"]
+    corrections = corrections_for(fitted)
     outputs = (corrections[name].debias(scored.outputs, scored.word_outputs) for name in ("none", *ROWS))
     return [100 * score(one, scored.targets, scored.labels)[metric] for one in outputs]
 
@@ -83,8 +93,7 @@ def main() -> None:
     predictor = Predictor.from_pretrained(rest.checkpoint)
     splits, tfcd = load_corpus(data).splits, predictor.tfcd(TFCDConfig())
     if flags.new_domain:
-        rows = [{"text": row["text"], "label": row["label"]} for split in splits.values() for row in split]
-        settings = new_domain(tfcd.collect(rows), flags.new_domain, flags.draws, flags.seed)
+        settings = new_domain(tfcd.collect(texts_of(splits.values())), flags.new_domain, flags.draws, flags.seed)
     else:
         settings = own_data(tfcd.collect(splits["validation"]), tfcd.collect(splits["test"]), flags.draws, flags.seed)
     default = "mae" if predictor.labels.is_regression else "f1_macro" if flags.new_domain else "accuracy"
