@@ -11,7 +11,7 @@ from typing import Any, TypedDict, cast
 
 from PIL.Image import Image
 
-from hf_camib.runtime.errors import InputError
+from hf_camib.runtime.errors import InputError, error_context
 from hf_camib.runtime.logging import logger
 
 STREAMS = ("acoustic", "visual")
@@ -238,14 +238,12 @@ def each_example(source: Any, labels: Labels | None = None) -> Iterator[Example]
     names = getattr((source.features or {}).get("label"), "names", None) if _is_dataset(source) else None
     indices = labels.indices_of(names) if labels and names and not labels.is_regression else None
     for position, value in enumerate(_values(source)):
-        try:
+        with error_context(f"Input {position}"):
             example = as_example(value)
             if names and example.get("label") == -1:  # How `datasets` marks a row with no label.
                 del example["label"]
             if labels and "label" in example:
                 example["label"] = indices[int(example["label"])] if indices else labels.encode(example["label"])
-        except InputError as error:
-            raise InputError(f"Input {position}: {error}") from None
         yield example
 
 

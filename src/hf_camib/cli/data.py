@@ -3,13 +3,13 @@
 from pathlib import Path
 
 from hf_camib.cli.parser import FlagParser
+from hf_camib.data.arguments import DataArguments
+from hf_camib.data.loading import load_corpus, write_shifted_split
 from hf_camib.example import TASKS
 from hf_camib.runtime.flags import pick
 
 
 def audit(parser: FlagParser) -> None:
-    from hf_camib.data.arguments import DataArguments
-    from hf_camib.data.loading import load_corpus
     from hf_camib.studies.audit import audit_corpus
 
     parser.add("--task", "What the labels mean, as for training.", choices=TASKS)
@@ -19,9 +19,6 @@ def audit(parser: FlagParser) -> None:
 
 
 def split(parser: FlagParser) -> None:
-    from hf_camib.data.arguments import DataArguments
-    from hf_camib.data.loading import write_shifted_split
-
     parser.add("dataset", "A table, a folder of tables by split, a Hub id or a benchmark's name.")
     parser.add("--output_dir", "Where to write the split, as Parquet that --dataset reads.", type=Path, required=True)
     parser.add("--seed", "Seeds the annealing.", type=int, default=0)

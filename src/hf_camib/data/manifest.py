@@ -5,7 +5,6 @@ overlap in one recording. A part that many different rows share, such as a sente
 placeholder picture, identifies none of them: such rows are repeats only if all their parts match.
 """
 
-import hashlib
 import json
 import math
 import os
@@ -23,7 +22,7 @@ import xxhash
 
 from hf_camib.data.splitting import normalize_text
 from hf_camib.example import MEDIA, STREAMS, Example, has, words_of
-from hf_camib.runtime.digests import file_digest
+from hf_camib.runtime.digests import media_digest
 from hf_camib.runtime.errors import InputError
 from hf_camib.runtime.logging import logger
 
@@ -49,7 +48,7 @@ def row_key(example: Example) -> str:
     parts = [_hash(text)] if text else []
     parts += [_hash(_finite(example.get(name)).tobytes()) for name in STREAMS if has(example, name)]
     span = f"@{_seconds(example, 'start', 0.0)}:{_seconds(example, 'end', math.inf)}"
-    parts += [_hash(_digest(example.get(key))) + span * (key != "image") for key in MEDIA if has(example, key)]
+    parts += [_hash(media_digest(example.get(key))) + span * (key != "image") for key in MEDIA if has(example, key)]
     return " ".join(parts)
 
 
@@ -211,15 +210,3 @@ def _finite(features: Any) -> np.ndarray:
 def _seconds(example: Example, key: str, default: float) -> float:
     value = example.get(key)
     return round(float(value), 3) if isinstance(value, int | float | np.number) and not np.isnan(value) else default
-
-
-def _digest(media: Any) -> str:
-    """A file's hash, whatever its name. An address, or a file that is not there, stands for itself."""
-    if isinstance(media, Mapping):
-        media = next((media[key] for key in ("array", "raw", "bytes", "path") if media.get(key) is not None), "")
-    media = getattr(media, "filename", None) or media  # A PIL image remembers the file that it was opened from.
-    if isinstance(media, str | os.PathLike):
-        path = os.path.expanduser(media)  # noqa: PTH111
-        return file_digest(Path(path)) if os.path.isfile(path) else os.fspath(media)  # noqa: PTH113
-    content = media.tobytes() if hasattr(media, "tobytes") else media
-    return hashlib.sha256(content if isinstance(content, bytes | bytearray) else repr(content).encode()).hexdigest()

@@ -1,13 +1,10 @@
 """Seeded, stratified splits that keep related rows together: a group, a recording, a picture or a text."""
 
-import hashlib
 import html
 import math
-import os
 import unicodedata
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +12,7 @@ import regex
 import xxhash
 
 from hf_camib.example import STREAMS, has, words_of
-from hf_camib.runtime.digests import file_digest
+from hf_camib.runtime.digests import media_digest
 from hf_camib.runtime.errors import InputError
 
 SCORE_BINS = 10
@@ -47,21 +44,13 @@ def normalize_text(text: str | None) -> str:
 
 
 def links_of(example: Any) -> Links:
-    def name(file: Any) -> str:
-        """A file counts by its content, so that a copy under another name is the same file."""
-        if isinstance(file, Mapping):
-            file = file.get("bytes") or file.get("path")
-        if isinstance(file, bytes):
-            return hashlib.sha256(file).hexdigest()
-        return file_digest(Path(file)) if file and os.path.isfile(file) else file or ""  # noqa: PTH113
-
     text = normalize_text(" ".join(words_of(example)))
     features = b"".join(np.asarray(example[stream], float).tobytes() for stream in STREAMS if has(example, stream))
     return Links(
         group=(example.get("group") or "").casefold(),
         text=text,
-        picture=name(example.get("image")),
-        recording=name(example.get("video") or example.get("audio")),
+        picture=media_digest(example.get("image") or ""),
+        recording=media_digest(example.get("video") or example.get("audio") or ""),
         start=example.get("start") or 0.0,
         end=example.get("end") or math.inf,
         features=xxhash.xxh3_128_hexdigest(text.encode() + features) if features else "",

@@ -1,8 +1,23 @@
 """Hashes of files' content."""
 
 import hashlib
+import os
+from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
+
+
+def media_digest(media: Any) -> str:
+    """The same for a file under any name, and for its bytes. An address, or an absent file, stands for itself."""
+    if isinstance(media, Mapping):
+        media = next((media[key] for key in ("array", "raw", "bytes", "path") if media.get(key) is not None), "")
+    media = getattr(media, "filename", None) or media  # A PIL image remembers the file that it was opened from.
+    if isinstance(media, str | os.PathLike):
+        path = os.path.expanduser(media)  # noqa: PTH111
+        return file_digest(Path(path)) if os.path.isfile(path) else os.fspath(media)  # noqa: PTH113
+    content = media.tobytes() if hasattr(media, "tobytes") else media
+    return hashlib.sha256(content if isinstance(content, bytes | bytearray) else repr(content).encode()).hexdigest()
 
 
 def file_digest(path: Path) -> str:

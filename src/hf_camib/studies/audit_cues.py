@@ -10,6 +10,9 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from sklearn.linear_model import RidgeClassifierCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 from hf_camib.data.corpus import Corpus
 from hf_camib.data.splitting import normalize_text
@@ -124,10 +127,6 @@ def column_cues(rows: Rows) -> Iterator[Cue]:
 
 def stream_cues(rows: Rows, classes: NDArray, parts: NDArray, test_part: int) -> Iterator[Cue]:
     """The class that a linear probe reads from each stream, when fitted without the row's own part or the test rows."""
-    from sklearn.linear_model import RidgeClassifierCV
-    from sklearn.pipeline import make_pipeline
-    from sklearn.preprocessing import StandardScaler
-
     order = np.random.default_rng(0).permutation(len(parts))
     for name, features in rows.streams.items():
         predicted = np.zeros_like(classes)

@@ -20,7 +20,7 @@ _SET_BY_THE_ARM = ("seed", "fold", "variant", "modalities")
 
 
 @dataclass
-class Section:
+class ReportTable:
     title: str
     note: str
     rows: list[dict[str, Any]]  # A cell is text, a number, a mean with its spread, or a change with its interval.
@@ -44,10 +44,12 @@ def write_report(
     word_rows = [{"Label": label, "Words": ", ".join(found)} for label, found in words.items()]
     words_note = "In the training rows. A topic or a name here is a shortcut that a model may take."
     others = [
-        Section("Published figures", "Not measured here. Same split and modalities, but note the backbone.", published),
+        ReportTable(
+            "Published figures", "Not measured here. Same split and modalities, but note the backbone.", published
+        ),
         *_diagnostic_tables(study),
-        Section("Words most tied to each label", words_note, word_rows),
-        Section("Settings", "Shared by every arm.", setting_rows),
+        ReportTable("Words most tied to each label", words_note, word_rows),
+        ReportTable("Settings", "Shared by every arm.", setting_rows),
     ]
     before, after = ([table for table in part if table.rows] for part in (_score_tables(study), others))
     title, tables = f"Study of {run['data']['name']}", before + after
@@ -61,7 +63,7 @@ def write_report(
     return _markdown(before)
 
 
-def _score_tables(study: StudyResults) -> list[Section]:
+def _score_tables(study: StudyResults) -> list[ReportTable]:
     spread = f"Mean ± standard deviation over {study.seeds} seeds." if study.seeds > 1 else "One seed."
     interval = (
         "The mean change on the test rows, with a 95% interval from a paired bootstrap over rows or groups, widened "
@@ -85,16 +87,18 @@ def _score_tables(study: StudyResults) -> list[Section]:
         return names | {name: study.difference(name, *sides) or "other rows" for name in study.compared}
 
     return [
-        Section("Test", spread, [scores(arm, "test") for arm in arms]),
-        Section("Change from plain", interval, [changes(*pair) for pair in against_plain]),
-        Section("Change from text alone", interval, [changes(*pair) for pair in against_text]),
-        Section("Test with TFCD", spread, [scores(arm, "test_debiased") for arm in debiased]),
-        Section("Change from TFCD", interval, [changes(arm, arm, "test_debiased") for arm in debiased]),
-        Section("Validation", f"{spread} Choose between arms on these.", [scores(arm, "validation") for arm in arms]),
+        ReportTable("Test", spread, [scores(arm, "test") for arm in arms]),
+        ReportTable("Change from plain", interval, [changes(*pair) for pair in against_plain]),
+        ReportTable("Change from text alone", interval, [changes(*pair) for pair in against_text]),
+        ReportTable("Test with TFCD", spread, [scores(arm, "test_debiased") for arm in debiased]),
+        ReportTable("Change from TFCD", interval, [changes(arm, arm, "test_debiased") for arm in debiased]),
+        ReportTable(
+            "Validation", f"{spread} Choose between arms on these.", [scores(arm, "validation") for arm in arms]
+        ),
     ]
 
 
-def _diagnostic_tables(study: StudyResults) -> list[Section]:
+def _diagnostic_tables(study: StudyResults) -> list[ReportTable]:
     def rows(rows_of: Callable[[StudyResults, Arm], Iterator[dict[str, Any]]]) -> list[dict[str, Any]]:
         arms = (arm for arm in study.arms if not arm.changed)
         return [{"Arm": arm.name} | row for arm in arms for row in rows_of(study, arm) if row]
@@ -105,9 +109,11 @@ def _diagnostic_tables(study: StudyResults) -> list[Section]:
     )
     reliance = f"Validation {study.metrics[0]} with one modality blanked, or from another row."
     return [
-        Section("TFCD's ablations", "Fitted on validation and scored on test; the mean over runs.", rows(_ablations)),
-        Section("Probes and bottlenecks", probes, rows(_probes)),
-        Section("Reliance on each modality", reliance, rows(_reliance)),
+        ReportTable(
+            "TFCD's ablations", "Fitted on validation and scored on test; the mean over runs.", rows(_ablations)
+        ),
+        ReportTable("Probes and bottlenecks", probes, rows(_probes)),
+        ReportTable("Reliance on each modality", reliance, rows(_reliance)),
     ]
 
 
@@ -158,7 +164,7 @@ def _shown(cell: Any) -> str:
     return "" if cell is None else str(cell)
 
 
-def _markdown(tables: list[Section]) -> str:
+def _markdown(tables: list[ReportTable]) -> str:
     sections = []
     for table in tables:
         rows = [table.columns, ["---"] * len(table.columns), *table.cells]

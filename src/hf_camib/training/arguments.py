@@ -80,17 +80,13 @@ _NOT_THE_EXPERIMENT = re.compile(
     r"output_dir|data_dir|settings|overwrite|dry_run|push_to_hub|hub_.*|report_to|run_name|disable_tqdm|log_.*"
     r"|logging_.*|save_.*|resume_from_checkpoint|dataloader_num_workers|bundle_extractors"
 )
+_BATCH_FLAGS = ("batch_size", "per_device_train_batch_size", "per_device_eval_batch_size")
 _RANGES = SETTING_RANGES | {
-    name: allowed
-    for allowed, names in {
-        ranges.POSITIVE: "num_train_epochs",
-        ranges.NON_NEGATIVE: "learning_rate head_learning_rate weight_decay",
-        ranges.COUNT: "seed patience max_length",
-        ranges.POSITIVE_COUNT: "batch_size per_device_train_batch_size per_device_eval_batch_size "
-        "gradient_accumulation_steps lora_rank",
-        ranges.FRACTION: "train_fraction",
-    }.items()
-    for name in names.split()
+    "num_train_epochs": ranges.POSITIVE,
+    "train_fraction": ranges.FRACTION,
+    **dict.fromkeys(("learning_rate", "head_learning_rate", "weight_decay"), ranges.NON_NEGATIVE),
+    **dict.fromkeys(("seed", "patience", "max_length"), ranges.COUNT),
+    **dict.fromkeys((*_BATCH_FLAGS, "gradient_accumulation_steps", "lora_rank"), ranges.POSITIVE_COUNT),
 }
 
 
@@ -131,6 +127,10 @@ class Settings:
         default = Path("outputs", f"{Path(self.data.dataset).stem}-{self.model.variant or 'camib'}-{digest}")
         return Path(self.values.get("output_dir") or default)
 
+    @property
+    def repo_id(self) -> str:
+        return self.values.get("hub_model_id") or self.output_dir.resolve().name
+
     def training_arguments(self, corpus: Corpus, checkpoint_dir: Path) -> TrainingArguments:
         metrics = _validation_metrics(corpus)
         chosen = str(self.values.get("metric_for_best_model") or metrics[0]).removeprefix("eval_")
@@ -166,11 +166,10 @@ class Settings:
                     "processes times the accumulation steps."
                 )
             defaults["per_device_train_batch_size"] = self.run.batch_size // shares
+        # The run publishes once it has scored the model, so the trainer must not do so by itself.
+        fixed = {"output_dir": str(checkpoint_dir), "push_to_hub": False, "hub_model_id": self.repo_id}
         try:
-            # The run publishes once it has scored the model, so the trainer must not.
-            return pick(
-                TrainingArguments, defaults | self.values | {"output_dir": str(checkpoint_dir), "push_to_hub": False}
-            )
+            return pick(TrainingArguments, defaults | self.values | fixed)
         except ValueError as error:
             raise InputError(str(error)) from error
 

@@ -26,7 +26,7 @@ from hf_camib.inference.predictor import Predictor
 from hf_camib.runtime import fingerprint
 from hf_camib.runtime.atomic import staging_for
 from hf_camib.runtime.batching import windows
-from hf_camib.runtime.logging import logger
+from hf_camib.runtime.logging import is_main_process, logger
 from hf_camib.training.arguments import TEXT_FLAGS, Settings
 from hf_camib.training.building import build
 from hf_camib.training.callbacks import EarlyStopping, KeepBestInMemory, LogEachEpoch, best_evaluation
@@ -54,30 +54,26 @@ class Run:
 def train(flags: Mapping[str, Any]) -> None:
     """What `train.py` does. `flags` holds the flags that were given, by name."""
     settings = Settings(flags)
-    repo_id = settings.values.get("hub_model_id") or settings.output_dir.resolve().name
     publishes = settings.values.get("push_to_hub") and not settings.run.dry_run
     if publishes:
-        saving.check_can_publish(repo_id, settings.values.get("hub_token"))
+        saving.check_can_publish(settings.repo_id, settings.values.get("hub_token"))
     with nullcontext() if settings.run.dry_run else locked(settings.output_dir):
         run = prepare(settings)
-        arguments = run.arguments
-        if arguments.process_index == 0:
+        if is_main_process():
             _print_data(run)
         if settings.run.dry_run:
             return
         trainer = fit(run)
         scored = score_run(run.predictor, run.plan.splits, settings.tfcd if settings.run.debias else None)
-        if arguments.process_index == 0:
+        if is_main_process():
             save(run, trainer, scored)
-    if arguments.process_index == 0:
+    if is_main_process():
         if scored.tfcd:
             logger.info(scored.tfcd["validation"])
         scored.print()
         logger.info(f"Saved the checkpoint in {run.folder.path}")
         if publishes:
-            options: dict[str, Any] = {"private": arguments.hub_private_repo, "revision": arguments.hub_revision}
-            model, processor = run.predictor.model, run.predictor.processor
-            logger.info(f"Published {saving.publish(model, processor, repo_id, token=arguments.hub_token, **options)}")
+            logger.info(f"Published {trainer.push_to_hub()}")
     trainer.accelerator.wait_for_everyone()
 
 

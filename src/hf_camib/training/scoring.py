@@ -13,7 +13,7 @@ from hf_camib.example import Example, Labels
 from hf_camib.hub.cards import SCORE_TITLES
 from hf_camib.inference.predictor import Predictor
 from hf_camib.metrics import baseline_outputs, decide, probabilities, score
-from hf_camib.tfcd import TFCD, CalibrationReport, TFCDConfig
+from hf_camib.tfcd import CalibrationReport, TFCDConfig
 from hf_camib.tfcd.masking import text_of
 from hf_camib.training.domains import group_metrics
 from hf_camib.training.intervals import score_intervals
@@ -102,7 +102,7 @@ def score_run(predictor: Predictor, splits: Splits, tfcd: TFCDConfig | None) -> 
     reports = {}
     if tfcd is not None:
         reports["validation"] = predictor.calibrate(validation, tfcd, outputs["validation"])
-        calibrated = TFCD(predictor.outputs, calibration=predictor.calibration)
+        calibrated = predictor.tfcd()
         reports["test"], outputs["test_debiased"] = calibrated.evaluate(test, outputs=outputs["test"])
     if predictor.processor.streams and "text" in predictor.processor.modalities:
         texts = list(map(text_of, test))
