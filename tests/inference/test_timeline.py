@@ -84,6 +84,13 @@ def test_the_command_writes_a_timeline_for_a_recording_or_a_folder(talk, tmp_pat
         detect(str(talk))
 
 
+def test_a_folder_of_clips_with_a_table_of_any_format_is_no_timeline(talk, trained, tmp_path):
+    (tmp_path / "talk.wav").write_bytes(talk.read_bytes())
+    tiny.write_rows(tmp_path / "rows.ndjson", [{"text": "good", "audio": "talk.wav"}])
+    tiny.command("predict", trained, tmp_path, "--output", output := tmp_path / "out" / "scored.csv")
+    assert [(row["text"], row["audio"]) for row in tiny.read_csv(output)] == [("good", "talk.wav")]
+
+
 def test_any_classifier_reads_a_clips_transcript(talk, media):
     classifier = AutoModelForSequenceClassification.from_config(tiny.text_config("bert"))
     detect = pipeline("multimodal-sentiment", model=classifier, tokenizer=tiny.tokenizer())

@@ -7,6 +7,8 @@ from itertools import tee
 from pathlib import Path
 from typing import Any
 
+from hf_camib.data.tables.grids import suffix_of
+from hf_camib.data.tables.records import READERS
 from hf_camib.example import Example, media_kind, words_of
 from hf_camib.inference.predictor import Prediction, Predictor
 from hf_camib.runtime.errors import InputError
@@ -14,7 +16,7 @@ from hf_camib.runtime.logging import logger
 
 _DEFAULT_TURNS = 2  # For a model whose training rows came with contexts of their own.
 _SUBTITLE_SUFFIXES = (".srt", ".vtt")
-_TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".parquet", ".xlsx", ".gz")
+_TABLE_SUFFIXES = READERS.keys() - {".txt"}  # A text file beside recordings is a note or a transcript.
 
 
 def predict_timeline(
@@ -58,7 +60,7 @@ def names_recordings(source: Path, output: Path | None) -> bool:
     """A folder is one of recordings unless a table in it, other than an earlier `output`, describes them."""
     if not source.is_dir():
         return media_kind(source) in ("audio", "video")
-    tables = {path.resolve() for path in source.iterdir() if path.suffix.lower() in _TABLE_SUFFIXES}
+    tables = {path.resolve() for path in source.iterdir() if suffix_of(path) in _TABLE_SUFFIXES}
     return bool(_recordings_in(source)) and not tables - {output and output.resolve()}
 
 

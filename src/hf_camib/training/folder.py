@@ -12,7 +12,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from hf_camib.data.corpus import Corpus
-from hf_camib.data.manifest import SPLIT_FILE, row_key
+from hf_camib.data.manifest import MANIFEST_FILE, SPLIT_FILE, row_key
 from hf_camib.example import MEDIA
 from hf_camib.runtime.atomic import STAGING_PREFIX, staging_for
 from hf_camib.runtime.errors import InputError
@@ -21,7 +21,7 @@ from hf_camib.training.arguments import Settings
 
 RESULTS_FILE = "results.json"
 PREDICTIONS_FILE = "predictions.csv"
-_WRITTEN = (RESULTS_FILE, PREDICTIONS_FILE, SPLIT_FILE, "README.md", "config.json", "model.safetensors")
+_WRITTEN = (RESULTS_FILE, PREDICTIONS_FILE, SPLIT_FILE, MANIFEST_FILE, "README.md", "config.json", "model.safetensors")
 _COMPLETE = "whole"  # Marks a training checkpoint that no kill or full disk has cut short.
 
 
