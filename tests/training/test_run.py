@@ -125,6 +125,13 @@ def test_overwrite_replaces_the_run_and_leaves_other_files(trained, reviews, qui
     assert (folder / "notes.txt").read_text() == "mine"
 
 
+@pytest.mark.parametrize("name", ["README.md", "manifest.json"])
+def test_a_folders_own_file_is_not_replaced_unasked(name, reviews, tmp_path):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(SystemExit, match=f"already has a {name}"):
+        command("train", "--dataset", reviews, "--output_dir", tmp_path)
+
+
 def test_three_real_modalities_train_and_predict_split_by_video(shared_data, english_backbone, quick, tmp_path):
     quick = [*quick, "--text_backbone", english_backbone]
     command("train", "--dataset", "mosi", "--data_dir", shared_data / "mosi-aligned", "--output_dir", tmp_path, *quick)
