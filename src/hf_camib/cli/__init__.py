@@ -1,20 +1,22 @@
-"""The command line. A command imports the trainer and the studies only if it needs them, since they load slowly."""
+"""The command line. Only a command's own module is imported, since the trainer and the studies load slowly."""
 
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 
 from transformers.utils import logging as transformers_logging
 
-from hf_camib.cli import checkpoints, data, training
 from hf_camib.cli.allocator import keep_freed_memory
 from hf_camib.cli.parser import FlagParser
 from hf_camib.runtime.errors import InputError, NonFiniteLossError
+
+_MODULES = {"train": "training", "study": "training", "search": "training", "audit": "data", "split": "data"}
 
 
 def run(command: str, argv: Sequence[str], summary: str) -> None:
     transformers_logging.disable_progress_bar()  # Its bars for reading and writing weights flash by at each epoch.
     keep_freed_memory()
-    module = next(module for module in (training, checkpoints, data) if hasattr(module, command))
+    module = import_module(f"hf_camib.cli.{_MODULES.get(command, 'checkpoints')}")
     try:
         getattr(module, command)(FlagParser(command, argv, summary))
     except BrokenPipeError:

@@ -7,11 +7,10 @@ from hf_camib.data.arguments import DataArguments
 from hf_camib.data.loading import load_corpus, write_shifted_split
 from hf_camib.example import TASKS
 from hf_camib.runtime.flags import pick
+from hf_camib.studies.audit import audit_corpus
 
 
 def audit(parser: FlagParser) -> None:
-    from hf_camib.studies.audit import audit_corpus
-
     parser.add("--task", "What the labels mean, as for training.", choices=TASKS)
     parser.add("--max_words", "The most words to list.", type=int, default=10)
     flags = parser.parse(DataArguments)

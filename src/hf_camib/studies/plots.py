@@ -9,6 +9,7 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from sklearn.metrics import ConfusionMatrixDisplay, confusion_matrix
 
 from hf_camib.metrics import probabilities
 from hf_camib.studies.arms import Arm
@@ -71,13 +72,9 @@ def _confusion(study: StudyResults, arm: Arm, axes: Axes) -> None:
         steps = np.linspace(*study.labels.range, int(span) + 1 if span in range(2, 11) else 7)
         names = [f"{step:.3g}" for step in steps]
         predicted, targets = (np.abs(values - steps).argmin(1) for values in (outputs, targets[:, None]))
-    counts = np.zeros((len(names), len(names)), dtype=int)
-    np.add.at(counts, (targets, predicted), 1)
-    axes.imshow(counts, cmap="Blues", vmin=0, aspect="auto")
-    for (row, column), count in np.ndenumerate(counts):
-        axes.text(column, row, str(count), ha="center", va="center", color="w" if count > counts.max() / 2 else "k")
-    places, names = range(len(names)), [name[:20] for name in names]
-    axes.set(xticks=places, xticklabels=names, yticks=places, yticklabels=names, xlabel="Predicted", ylabel="Label")
+    counts = confusion_matrix(targets, predicted, labels=range(len(names)))
+    display = ConfusionMatrixDisplay(counts, display_labels=[name[:20] for name in names])
+    display.plot(ax=axes, cmap="Blues", colorbar=False, values_format="d", im_kw={"vmin": 0, "aspect": "auto"})
 
 
 def _calibration(study: StudyResults, arm: Arm, axes: Axes) -> None:
