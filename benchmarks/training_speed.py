@@ -14,14 +14,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn import functional
-from transformers import AutoModel, PrinterCallback, Trainer, TrainerCallback, TrainingArguments
+from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer_pt_utils import LengthGroupedSampler
 from workload import DEVICE, build, matmul_rate, now, parser_for, print_table, real_rows
 
 from hf_camib import CamibTrainer
+from hf_camib.cli.allocator import keep_freed_memory
 from hf_camib.training.lora import training_adapters
 from hf_camib.training.recipes import recipe_for
-from hf_camib.training.trainer import EncodedRows
+from hf_camib.training.trainer import EncodedDataset
 
 OURS, STOCK, GROUPED, PUBLISHED = "hf-camib", "Stock", "Stock, grouped by length", "Published recipe"
 
@@ -89,10 +90,11 @@ def contend(name: str, case: Case, data: Path, link: Connection) -> None:
     ]
 
     def padded_to_the_limit(some: list[Any]) -> dict[str, torch.Tensor]:
-        batch = {key: value for key, value in processor.collate(some).items() if key != "token_index"}
+        batch = processor.collate(some)
         extra = max_length - batch["input_ids"].shape[1]
         return {
-            key: v if v.ndim == 1 else functional.pad(v, [0, 0] * (v.ndim - 2) + [0, extra]) for key, v in batch.items()
+            key: v if key in ("labels", "modality_mask") else functional.pad(v, [0, 0] * (v.ndim - 2) + [0, extra])
+            for key, v in batch.items()
         }
 
     with TemporaryDirectory() as folder:
@@ -109,12 +111,11 @@ def contend(name: str, case: Case, data: Path, link: Connection) -> None:
             **{"optim": "adamw_torch"} if name == PUBLISHED else {},
         )
         # The whole training set follows the timed rows, so that ours trains as many embedding rows as in a real run.
-        shared = {"train_dataset": EncodedRows(timed + rows), "callbacks": [TakeTurns(link)]}
+        shared = {"train_dataset": EncodedDataset(timed + rows), "callbacks": [TakeTurns(link)]}
         if name == OURS:
+            keep_freed_memory()  # As `train.py` does.
             trainer = CamibTrainer(model, arguments, processing_class=processor, lora_rank=case.lora_rank, **shared)
         else:
-            model.text_model, model.packs_text = AutoModel.from_config(model.config.text_config).to(DEVICE), False
-            model.text_model.pooler = None
             adapters = training_adapters(model.text_model, case.lora_rank or 1)
             if case.lora_rank:
                 adapters.__enter__()
