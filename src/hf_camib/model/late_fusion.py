@@ -1,6 +1,6 @@
-"""Two uses of each modality's own answer at inference. Neither is in the paper.
+"""What each modality says by itself, added to the fused answer at inference. None of this is in the paper.
 
-`unimodal` holds (batch, labels) outputs by modality, and `present` says, as (batch, 1), which examples have each.
+Logits are (batch, labels), and `present` says, as (batch, 1), which examples have each.
 """
 
 import torch
@@ -29,12 +29,11 @@ class LinearPath(nn.Module):
         for name, shape in config.streams.items():
             self.register_buffer(name, torch.zeros(config.num_labels, shape["width"] + 1))  # Weights, and then a bias.
 
-    def forward(self, means: dict[str, Tensor], unimodal: dict[str, Tensor], present: dict[str, Tensor]) -> Tensor:
-        """The text's own logits, or else the classes' shares, plus a term for each (batch, width) mean."""
-        logits = self.log_prior
-        if "text" in unimodal:
-            logits = torch.where(present["text"], unimodal["text"], logits)
+    def forward(self, logits: Tensor, means: dict[str, Tensor], present: dict[str, Tensor]) -> Tensor:
+        """The mean of `logits` and our own, from each stream's (batch, width) mean. Text alone keeps its `logits`."""
+        own, has_stream = self.log_prior, torch.zeros_like(logits, dtype=torch.bool)
         for name, mean in means.items():
             weights = getattr(self, name)
-            logits = logits + functional.linear(mean.to(weights.dtype), weights[:, :-1], weights[:, -1]) * present[name]
-        return logits
+            own = own + functional.linear(mean.to(weights.dtype), weights[:, :-1], weights[:, -1]) * present[name]
+            has_stream = has_stream | present[name]
+        return torch.where(has_stream, (logits + own) / 2, logits)

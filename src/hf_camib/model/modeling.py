@@ -442,15 +442,15 @@ class CamibForSequenceClassification(CamibPreTrainedModel):
         if present is None:
             present = mask.new_tensor([[name == "text" or name in given for name in config.modalities]])
         by_name = dict(zip(config.modalities, present.bool().split(1, dim=1), strict=True))
-        unimodal = self._unimodal_logits(base, mask)
-        logits = fall_back(logits, unimodal if len(by_name) > 1 else {}, by_name)
+        if len(by_name) > 1:
+            logits = fall_back(logits, self._unimodal_logits(base, mask), by_name)
         if self.linear_path is None:
             return logits
         means = {
             name: masked_mean(frames, mask if config.streams[name]["aligned"] else _token_mask(frame_mask, frames))
             for name, (frames, frame_mask) in given.items()
         }
-        return (logits + self.linear_path(means, unimodal, by_name)) / 2
+        return self.linear_path(logits, means, by_name)
 
     def _loss_terms(self, base: Any, logits: Tensor, labels: Tensor, mask: Tensor) -> dict[str, Tensor]:
         """Eq. 13's terms, and each bottleneck's, as (batch,)."""

@@ -6,7 +6,6 @@ from scipy.special import log_softmax
 from hf_camib.example import Example, has
 from hf_camib.inference.predictor import Predictor
 from hf_camib.runtime.logging import logger
-from hf_camib.training.linear_path import RIDGE_STRENGTHS as RIDGE_STRENGTHS
 from hf_camib.training.linear_path import fit_ridge, sample_of, stream_means
 from hf_camib.training.plan import Splits
 
