@@ -181,16 +181,18 @@ def test_a_domain_column_stops_a_model_leaning_on_the_domain(tmp_path, capsys):
     command("train", *flags, "--output_dir", tmp_path / "leaning")
     command("train", *flags, "--output_dir", tmp_path / "run", "--domain_column", "site")
     results = tiny.results_of(tmp_path / "run")
-    assert results["test"]["accuracy"] > tiny.results_of(tmp_path / "leaning")["test"]["accuracy"] + 0.1
-    by_pair = {}
-    for given, row in zip(rows[480:], tiny.read_csv(tmp_path / "run/predictions.csv"), strict=True):
-        by_pair.setdefault((given["site"], given["label"]), []).append(row["label"] == row["prediction"])
+    by_pair, leaning = {}, {}
+    for name, found in (("run", by_pair), ("leaning", leaning)):
+        for given, row in zip(rows[480:], tiny.read_csv(tmp_path / name / "predictions.csv"), strict=True):
+            found.setdefault((given["site"], given["label"]), []).append(row["label"] == row["prediction"])
+    assert min(map(np.mean, by_pair.values())) > min(map(np.mean, leaning.values())) + 0.2
+    assert results["test"]["accuracy"] > 0.82  # The best possible is 0.867.
     domains = results["domains"]["test"]
     assert domains["worst_group_accuracy"] == pytest.approx(min(map(np.mean, by_pair.values())))
     assert domains["scores"]["b"]["accuracy"] == pytest.approx(np.mean(by_pair["b", 0] + by_pair["b", 1]))
     history = [log["eval_worst_group_accuracy"] for log in results["history"] if "eval_loss" in log]
     assert results["domains"]["validation"]["worst_group_accuracy"] == max(history)
-    assert "loss_domain" in results["history"][0] and "Worst pair" in capsys.readouterr().out
+    assert "Worst pair" in capsys.readouterr().out
     assert pipeline("multimodal-humor", model=str(tmp_path / "run"))({"visual": [[1.5, 0]]})["label"] == "1"
 
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from tqdm import tqdm
 from transformers import Trainer, TrainerCallback
 
-from hf_camib import CamibForSequenceClassification, CamibTrainer, InputError, speedups
+from hf_camib import CamibConfig, CamibForSequenceClassification, CamibProcessor, CamibTrainer, InputError, speedups
 from hf_camib.runtime.errors import NonFiniteLossError
 from hf_camib.training.callbacks import EarlyStopping
 from hf_camib.training.touched_rows import training_touched_rows
@@ -283,16 +283,16 @@ def test_a_data_frame_trains_as_its_rows_do(tmp_path):
     assert trainer.predict(frame.drop(columns="label")).predictions.shape == (8, 2)
 
 
-def test_each_pair_of_class_and_domain_gets_the_same_total_weight(tmp_path):
-    rows = [row | {"domain": "rare" if number < 3 else "usual"} for number, row in enumerate(tiny.examples(16))]
-    model, processor = tiny.model_and_processor(rows, num_domains=2)
-    batches = []
-    model.register_forward_pre_hook(lambda module, args, kwargs: batches.append(kwargs), with_kwargs=True)
-    arguments = tiny.training_arguments(tmp_path, per_device_train_batch_size=16)
+def test_a_model_gains_nothing_from_a_feature_that_is_only_the_domain(tmp_path):
+    """The site agrees with the label in 90% of rows. Without domains, the best margins would be -2.2 and 2.2."""
+    rows = [{"visual": [[n % 2]], "label": n % 2 ^ (n < 20), "domain": "ab"[n % 2]} for n in range(200)]
+    processor = CamibProcessor.fit(None, rows, ["visual"])
+    torch.manual_seed(0)
+    config = CamibConfig(reads_text=False, streams=processor.stream_shapes, num_labels=2, fusion_size=8, dropout=0.0)
+    model = CamibForSequenceClassification(config)
+    arguments = tiny.training_arguments(tmp_path, per_device_train_batch_size=200, num_train_epochs=40)
     CamibTrainer(model, arguments, processing_class=processor, train_dataset=rows).train()
-    (batch,) = batches
-    totals = torch.bincount(2 * batch["labels"] + batch["domain_labels"], batch["sample_weights"])
-    assert totals.tolist() == pytest.approx([4] * 4)
+    assert model.eval()(**processor(rows[:2])).logits.diff().abs().max() < 0.4
 
 
 def test_one_example_a_device_is_refused_only_where_it_would_silence_the_intervention(tmp_path):

@@ -29,7 +29,7 @@ SETTING_RANGES = {
     **dict.fromkeys(("dropout", "modality_dropout"), DROPOUT_RATE),
     **dict.fromkeys(("lambda1", "lambda2", "beta"), NON_NEGATIVE),
     "fusion_size": POSITIVE_COUNT,
-    **dict.fromkeys(("num_interventions", "num_domains"), COUNT),
+    "num_interventions": COUNT,
 }
 
 
@@ -56,7 +56,6 @@ class CamibConfig(LoadedThroughShim, PreTrainedConfig):
         lambda2: The weight of the intervention loss (Eq. 13).
         beta: The weight of each bottleneck's KL term.
         num_interventions: How many other examples' shortcuts are added to each example (Eq. 12).
-        num_domains: How many domains Zs learns to tell apart, if any.
         tfcd: A stored TFCD calibration.
         record: The data, settings and scores of the run that made these weights, for the model card.
         weights_fingerprint: Of the weights that `tfcd` and `record` describe. Both lapse when the weights change.
@@ -92,7 +91,6 @@ class CamibConfig(LoadedThroughShim, PreTrainedConfig):
     lambda2: float = 0.3
     beta: float = 1e-4
     num_interventions: int = 4
-    num_domains: int = 0
     tfcd: dict[str, Any] | None = None
     record: dict[str, Any] | None = None
     weights_fingerprint: list[str] | None = None

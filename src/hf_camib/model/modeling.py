@@ -284,7 +284,7 @@ def _refuse_missing(name: object, keys: Iterable[str]) -> None:
 class CamibModel(CamibPreTrainedModel):
     """Text and streams to Zc and Zs, with no task head."""
 
-    _keys_to_ignore_on_load_unexpected = {r"^(head|domain_head|linear_path)\."}  # noqa: RUF012
+    _keys_to_ignore_on_load_unexpected = {r"^(head|linear_path)\."}  # noqa: RUF012
 
     def __init__(self, config: CamibConfig) -> None:
         super().__init__(config)
@@ -368,8 +368,6 @@ class CamibForSequenceClassification(CamibPreTrainedModel):
             nn.Dropout(config.dropout),
             nn.Linear(config.fusion_size, config.num_labels),
         )
-        has_domains = config.num_domains > 1 and "mask" in config.parts
-        self.domain_head = nn.Linear(config.fusion_size, config.num_domains) if has_domains else None
         self.linear_path = LinearPath(config) if config.linear_path else None
         self.post_init()
 
@@ -389,7 +387,7 @@ class CamibForSequenceClassification(CamibPreTrainedModel):
         visual_mask: Tensor | None = None,
         modality_mask: Tensor | None = None,
         labels: Tensor | None = None,
-        domain_labels: Tensor | None = None,
+        log_priors: Tensor | None = None,
         sample_weights: Tensor | None = None,
         output_latents: bool = False,
         **kwargs: Any,
@@ -399,7 +397,7 @@ class CamibForSequenceClassification(CamibPreTrainedModel):
         Args:
             modality_mask: (batch, modalities): which of `config.modalities` each example has. By default, those given.
             labels: (batch,) class indices or scores.
-            domain_labels: (batch,) indices of the domains that Zs is to hold.
+            log_priors: (batch, labels) what each example's domain says of its class. The losses add it to the logits.
             sample_weights: (batch,) a factor on each example's total loss.
         """
         inputs = (input_ids, attention_mask, token_type_ids, acoustic, acoustic_mask, visual, visual_mask)
@@ -412,9 +410,7 @@ class CamibForSequenceClassification(CamibPreTrainedModel):
             logits = self._late_fusion(logits, base, mask, streams, modality_mask)
         terms = None
         if labels is not None:
-            terms = self._loss_terms(base, logits, labels.view(-1), mask)
-            if self.domain_head is not None and domain_labels is not None:
-                terms["domain"] = losses.task(self.domain_head(base.shortcut).float(), domain_labels)
+            terms = self._loss_terms(base, logits, labels.view(-1), mask, log_priors)
             terms["total"] = self._total(terms) * (1 if sample_weights is None else sample_weights)
         latents = {name: base[name] for name in ("shortcut", "causal_share", "modality_latents") if output_latents}
         return CamibOutput(
@@ -452,14 +448,16 @@ class CamibForSequenceClassification(CamibPreTrainedModel):
         }
         return self.linear_path(logits, means, by_name)
 
-    def _loss_terms(self, base: Any, logits: Tensor, labels: Tensor, mask: Tensor) -> dict[str, Tensor]:
+    def _loss_terms(
+        self, base: Any, logits: Tensor, labels: Tensor, mask: Tensor, log_priors: Tensor | None
+    ) -> dict[str, Tensor]:
         """Eq. 13's terms, and each bottleneck's, as (batch,)."""
         config, terms = self.config, {}
         targets = losses.to_targets(labels, config.label_range)
         class_weights = None if config.class_weights is None else logits.new_tensor(config.class_weights)
 
         def task(outputs: Tensor) -> Tensor:
-            return losses.task(outputs.float(), targets, class_weights)
+            return losses.task(outputs.float() + (0 if log_priors is None else log_priors), targets, class_weights)
 
         for name, outputs in self._unimodal_logits(base, mask).items():
             latent = base.modality_latents[name]

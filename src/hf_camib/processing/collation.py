@@ -22,11 +22,11 @@ class Encoded(TypedDict):
     missing: list[str]  # Modalities that the model reads and the example lacks.
     modality_mask: NotRequired[list[bool]]  # The same for the model, where it reads several.
     label: NotRequired[Any]
-    domain: NotRequired[int]
+    log_prior: NotRequired[list[float]]
     weight: NotRequired[float]
 
 
-_UNPADDED = {"modality_mask": "modality_mask", "label": "labels", "domain": "domain_labels", "weight": "sample_weights"}
+_UNPADDED = {"modality_mask": "modality_mask", "label": "labels", "log_prior": "log_priors", "weight": "sample_weights"}
 
 
 def collate(rows: Sequence[Any], tokenizer: Any, unaligned: Sequence[str]) -> dict[str, Tensor]:

@@ -33,7 +33,6 @@ def build(
     config = {name: value for name, value in config.items() if value is not None}
     domains = {example.get("domain", "") for example in train}
     config |= CamibConfig.label_settings(labels) | {"task": task, "class_weights": None}
-    config["num_domains"] = len(domains) if len(domains) > 1 else 0
     if arguments.balance_classes:
         if labels.is_regression or domains != {""}:
             reason = "these labels are scores" if labels.is_regression else "--domain_column balances them already"
@@ -103,7 +102,7 @@ def _from_checkpoint(saved: Any, config: dict[str, Any], labels: Labels) -> Cami
             raise InputError(f"The checkpoint's {name} is {getattr(saved.config, name)}. Leave out --{name}.")
     kept = {name: getattr(saved.config, name) for name in CamibConfig.__annotations__}
     kept |= {"text_config": saved.config.text_config.to_dict(), "tfcd": None, "record": None, "late_fusion": True}
-    reinitialised = {"domain_head", "linear_path"}
+    reinitialised = {"linear_path"}
     if labels == saved.config.labels:
         config = config | {"task": config["task"] or saved.config.task}
     else:

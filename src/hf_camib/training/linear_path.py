@@ -45,7 +45,7 @@ def fit_linear_path(model: Any, processor: CamibProcessor, train: Sequence[Examp
     config, examples = model.config, sample_of(train, _MAX_EXAMPLES)
     classes = np.array([example["label"] for example in examples])
     weights = np.array(config.class_weights or [1.0] * config.num_labels)[classes]
-    if config.num_domains:
+    if any("domain" in example for example in examples):
         groups = group_indices(classes, [example.get("domain", "") for example in examples], config.labels)
         weights = balancing_weights(groups)[groups]
     targets = np.eye(config.num_labels)[classes]

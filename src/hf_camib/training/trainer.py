@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
@@ -27,7 +26,7 @@ from hf_camib.runtime import fingerprint
 from hf_camib.runtime.batching import windows
 from hf_camib.runtime.errors import InputError, writing_to
 from hf_camib.training.callbacks import Progress, best_evaluation
-from hf_camib.training.domains import balancing_weights, group_indices, group_metrics
+from hf_camib.training.domains import balancing_inputs, group_metrics
 from hf_camib.training.folder import last_complete, mark_complete, mark_incomplete
 from hf_camib.training.lora import training_adapters
 from hf_camib.training.loss_log import LossLog
@@ -52,7 +51,7 @@ class CamibTrainer(Trainer):
         manifest: The rows to save as those that the model has met. By default, those of the two data sets.
 
     `compute_loss_func(outputs, labels, num_items_in_batch)` gets CaMIB's own loss terms, Zc, Zs and the latents.
-    If examples have a `domain`, each pair of class and domain gets the same total weight.
+    If examples have a `domain`, the loss discounts what it says about the label.
     """
 
     model: CamibForSequenceClassification
@@ -116,13 +115,10 @@ class CamibTrainer(Trainer):
         return manifest.with_ancestor(ancestor) if ancestor.rows or self.model.name_or_path else manifest
 
     def _balance_domains(self) -> None:
-        dataset, config = self.train_dataset, self.model.config
-        names, indices = np.unique(dataset.domains, return_inverse=True)
-        if 1 < config.num_domains < len(names):
-            raise InputError(f"The examples have {len(names)} domains, but num_domains is {config.num_domains}.")
-        groups = group_indices([row["label"] for row in dataset], dataset.domains, config.labels)
-        for row, domain, weight in zip(dataset, indices, balancing_weights(groups)[groups], strict=True):
-            row |= {"domain": int(domain), "weight": float(weight)}
+        dataset = self.train_dataset
+        found = balancing_inputs([row["label"] for row in dataset], dataset.domains, self.model.config.labels)
+        for row, inputs in zip(dataset, found, strict=True):
+            row |= inputs
 
     def _check_can_train(self) -> None:
         if not self.train_dataset or not all("label" in row for row in self.train_dataset):
