@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from os import PathLike
-from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -12,8 +11,6 @@ from hf_camib.processing.collation import Encoded
 from hf_camib.processing.processor import MAX_TEXT_CHARACTERS, MAX_UNKNOWN_SHARE, CamibProcessor
 from hf_camib.runtime.errors import InputError
 from hf_camib.tfcd import TextClassifier
-
-_TOKENIZER_LOCK = Lock()  # A tokenizer keeps each call's truncation setting as its own state.
 
 
 class ClassifierProcessor(CamibProcessor):
@@ -27,33 +24,26 @@ class ClassifierProcessor(CamibProcessor):
         super().__init__(None, classifier.max_length)  # The parent would need token offsets.
         config = classifier.model.config
         self.reads_context = getattr(config, "reads_context", bool(getattr(config, "tfcd", None)))
-        self.tokenizer, self.can_pad = classifier.tokenizer, classifier.can_pad
+        self.tokenizer, self.can_pad, self._tokenize = classifier.tokenizer, classifier.can_pad, classifier.tokenize
 
     def encode(self, examples: Sequence[Example], cache: bool = False) -> list[Encoded]:
         return [self._encode(example) for example in self.read(examples, cache)]
 
     def _encode(self, example: Example) -> Encoded:
-        words = words_of(example)
-        # A tokenizer with no special tokens makes nothing of an empty text, and no model can run on nothing.
-        text = (" ".join(words) if "words" in example else example.get("text")) or " "
-        texts = (" ".join(example["context"]), text) if "context" in example else (text,)
+        context, words = context_words_of(example), words_of(example)
         with example_context(example):
             self._check(example)
-            if (characters := sum(map(len, texts))) > MAX_TEXT_CHARACTERS:
+            if (characters := sum(map(len, context + words))) > MAX_TEXT_CHARACTERS:
                 raise InputError(f"its text has {characters} characters, past the limit of {MAX_TEXT_CHARACTERS}.")
-        with _TOKENIZER_LOCK:
-            tokens = self.tokenizer(*texts, verbose=False)
-            if truncated := len(tokens["input_ids"]) > self.max_length:
-                tokens = self.tokenizer(*texts, truncation=True, max_length=self.max_length)
+        tokens, truncated = self._tokenize(example, self.max_length)
         ids = tokens["input_ids"]
-        word_tokens = len(ids) - self.tokenizer.num_special_tokens_to_add(pair=len(texts) > 1)
+        word_tokens = len(ids) - self.tokenizer.num_special_tokens_to_add(pair="context" in example)
         unknown = ids.count(self.tokenizer.unk_token_id) > MAX_UNKNOWN_SHARE * word_tokens
-        word_index = np.arange(len(context_words_of(example)) + len(words))
         kept = slice(self.max_length) if self.tokenizer.truncation_side == "right" else slice(-self.max_length, None)
         return {
             "input_ids": ids,
             "token_type_ids": tokens.get("token_type_ids", [0] * len(ids)),
-            "word_index": word_index[kept],  # Not by token: the words that may have been read.
+            "word_index": np.arange(len(context + words))[kept],  # Not by token: the words that may have been read.
             "streams": {},
             "length": len(ids),
             "truncated": truncated,

@@ -1,10 +1,13 @@
 """A Hugging Face sequence classifier and its tokenizer, as a function from examples to logits."""
 
 from pathlib import Path
+from threading import Lock
 from typing import Any, Self
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from hf_camib.example import MEDIA, STREAMS, Example, Labels
 from hf_camib.runtime.batching import in_length_order
@@ -13,6 +16,7 @@ from hf_camib.runtime.logging import logger
 
 MAX_ROWS = 64
 MAX_TOKENS = 4096
+_TOKENIZER_LOCK = Lock()  # A tokenizer keeps each call's truncation setting as its own state.
 
 
 class TextClassifier:
@@ -29,8 +33,6 @@ class TextClassifier:
 
     @classmethod
     def from_pretrained(cls, source: str | Path, tokenizer: Any = None, **hub_options: Any) -> Self:
-        from transformers import AutoModelForSequenceClassification, AutoTokenizer
-
         options = {"trust_remote_code": False, **hub_options}
         with loading("classifier", source):
             model, info = AutoModelForSequenceClassification.from_pretrained(
@@ -81,19 +83,24 @@ class TextClassifier:
     def encode(self, example: Example) -> Any:
         if unread := [key for key in (*STREAMS, *MEDIA) if key in example]:
             self._warn_once(f"This model reads only text, so {unread[0]!r} is ignored.")
+        encoding, truncated = self.tokenize(example, self.max_length)
+        if truncated:
+            self._warn_once(f"Some inputs are longer than the model's {self.max_length} tokens, and are cut short.")
+        return encoding
+
+    def tokenize(self, example: Example, max_length: int) -> tuple[Any, bool]:
+        """The tokens of the text, after those of any context that the model reads, and whether they were cut short."""
         # A tokenizer with no special tokens makes nothing of an empty text, and no model can run on nothing.
         text = (" ".join(example["words"]) if "words" in example else example.get("text")) or " "
         is_pair = "context" in example and getattr(self.model.config, "reads_context", True)
         texts = (" ".join(example["context"]), text) if is_pair else (text,)
-        encoding = self.tokenizer(*texts, verbose=False)
-        if len(encoding["input_ids"]) <= (limit := self.max_length):
-            return encoding
-        self._warn_once(f"Some inputs are longer than the model's {limit} tokens, and are cut short.")
-        return self.tokenizer(*texts, truncation=True, max_length=limit)
+        with _TOKENIZER_LOCK:
+            encoding = self.tokenizer(*texts, verbose=False)
+            if len(encoding["input_ids"]) <= max_length:
+                return encoding, False
+            return self.tokenizer(*texts, truncation=True, max_length=max_length), True
 
     def _forward(self, encodings: list[Any]) -> list[NDArray]:
-        import torch
-
         batch = self.tokenizer.pad(encodings, padding=len(encodings) > 1, return_tensors="pt")
         with torch.no_grad():
             return list(self.model(**batch.to(self.model.device)).logits.float().cpu().numpy())
