@@ -4,6 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
+from accelerate.utils import extract_model_from_parallel
 from transformers import AutoModelForSequenceClassification
 
 from hf_camib import speedups
@@ -110,3 +113,17 @@ def test_a_stock_classifier_gives_its_own_logits(model_type):
     batch = tiny.tokenizer()([row["text"] for row in tiny.examples(12)], padding=True, return_tensors="pt")
     found = copy.deepcopy(speedups.InferenceModel(model))(**batch).logits
     torch.testing.assert_close(found, model(**batch).logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("unwrapped", [False, True])
+def test_a_model_that_accelerate_has_wrapped_is_still_run_in_eval_mode_and_float32(unwrapped):
+    rows = tiny.examples(6)
+    model, processor = tiny.model_and_processor(rows, dropout=0.5)
+    expected = model(**processor(rows)).logits
+    AcceleratorState._reset_state(reset_partial_state=True)
+    accelerator = Accelerator(cpu=True, mixed_precision="bf16")
+    accelerator.prepare(model.train())
+    AcceleratorState._reset_state(reset_partial_state=True)
+    if unwrapped:
+        extract_model_from_parallel(model, keep_fp32_wrapper=False)
+    torch.testing.assert_close(speedups.InferenceModel(model)(**processor(rows)).logits, expected, atol=1e-4, rtol=0)

@@ -4,7 +4,8 @@ import torch
 from sklearn.linear_model import Ridge
 from transformers import AutoModelForSequenceClassification
 
-from hf_camib.training.linear_path import fit_linear_path, fit_ridge
+from hf_camib import CamibTrainer
+from hf_camib.training.linear_path import fit_ridge
 from tests import tiny
 
 
@@ -22,13 +23,14 @@ def test_held_out_answers_equal_a_refit_without_each_example(weighted, outputs):
 
 
 @pytest.mark.parametrize("unaligned", [(), ("acoustic", "visual")])
-def test_the_path_answers_from_the_informative_stream_before_any_training(unaligned, tmp_path):
+def test_the_path_answers_from_the_informative_stream_with_no_learning_rate(unaligned, tmp_path):
     rows = tiny.examples(300, unaligned=unaligned, classes=3)
     for row in rows:
         row["acoustic"][:, row["label"]] += 12
     model, processor = tiny.model_and_processor(rows, num_labels=3, linear_path=True)
     model.head[-1].weight.data.zero_()
-    fit_linear_path(model, processor, rows[:200])
+    arguments = tiny.training_arguments(tmp_path, max_steps=1, learning_rate=0.0)
+    CamibTrainer(model, arguments, processing_class=processor, train_dataset=rows[:200]).train()
     model.save_pretrained(tmp_path)
     model, unseen = AutoModelForSequenceClassification.from_pretrained(tmp_path), rows[200:]
     logits = model(**processor(unseen)).logits

@@ -101,7 +101,7 @@ class CamibPipeline(Pipeline):
         """The inputs as examples. The predictor encodes them, since it chooses the batches."""
         if settings.get("num_workers") and isinstance(input_, Dataset) and isinstance(input_, Sized):
             input_ = DataLoader(input_, batch_size=None, num_workers=settings["num_workers"], collate_fn=_as_it_is)
-        turns = settings.get("context_turns", self.predictor.context_turns)
+        turns = settings.get("context_turns", self.predictor.processor.context_turns)
         return with_preceding_turns(each_example(input_, settings.get("labels")), turns)
 
     def _forward(self, input_tensors: Iterable[Any], **settings: Any) -> Iterator[Prediction]:  # type: ignore[override]

@@ -99,11 +99,6 @@ class Predictor:
         return UNKNOWN_SCALE if (calibration := self.calibration) is None else calibration.report.labels
 
     @property
-    def context_turns(self) -> int:
-        """How many preceding rows made a training row's context, or 0."""
-        return (getattr(self.model.config, "record", None) or {}).get("settings", {}).get("context_turns") or 0
-
-    @property
     def calibration(self) -> Calibration | None:
         """The stored calibration, if it was made for the weights as they are now."""
         stored, parsed = fingerprint.current(self.model, "tfcd"), self._parsed

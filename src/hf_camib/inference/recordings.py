@@ -27,7 +27,7 @@ def predict_timeline(
     if processor.tokenizer is None and not processor.media:
         raise InputError("This model reads only ready-made features, which cannot be made from a recording.")
     if context_turns is None:
-        context_turns = predictor.context_turns or (
+        context_turns = predictor.processor.context_turns or (
             _DEFAULT_TURNS if predictor.is_camib and processor.reads_context else 0
         )
     unread = {"text", "words"} if processor.tokenizer is None else set()  # Subtitles give a text all the same.

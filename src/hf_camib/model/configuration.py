@@ -51,7 +51,7 @@ class CamibConfig(LoadedThroughShim, PreTrainedConfig):
         dropout: Dropout outside the backbone.
         modality_dropout: The probability that training blanks an example's stream.
         late_fusion: Answer an input that has only one modality with that bottleneck's own head.
-        linear_path: Average the answer with a linear classifier's on the pooled streams. `hf-camib train` fits it.
+        linear_path: Average the answer with a linear classifier's on the pooled streams. The trainer fits it.
         lambda1: The weight of the alignment and uniform losses (Eq. 13).
         lambda2: The weight of the intervention loss (Eq. 13).
         beta: The weight of each bottleneck's KL term.

@@ -34,7 +34,17 @@ from hf_camib.runtime.remote_code import SHIM_MODULE, LoadedThroughShim, write_s
 
 MAX_TEXT_CHARACTERS = 1_000_000
 BUNDLE_FOLDER = "extractors"
-_SAVED = ("max_length", "streams", "feature_source", "media", "bundled", "reads_context", "shortcut_words", "muted")
+_SAVED = (
+    "max_length",
+    "streams",
+    "feature_source",
+    "media",
+    "bundled",
+    "reads_context",
+    "shortcut_words",
+    "muted",
+    "context_turns",
+)
 _DOWNLOAD_OPTIONS = ("revision", "token", "cache_dir", "local_files_only")
 MAX_UNKNOWN_SHARE = 0.5
 _EXTRACTOR_LOCK = Lock()
@@ -52,6 +62,7 @@ class CamibProcessor(LoadedThroughShim, ProcessorMixin):
         bundled: Whether the media extractors are saved with the processor.
         reads_context: Whether training had contexts. A model that never saw one is misled by it.
         shortcut_words: Words to remove from every input.
+        context_turns: How many preceding examples made a training example's context, for the pipelines to do the same.
         muted: Streams that the model always gets as blanks.
     """
 
@@ -68,6 +79,7 @@ class CamibProcessor(LoadedThroughShim, ProcessorMixin):
         reads_context: bool = True,
         shortcut_words: Sequence[str] = (),
         muted: Sequence[str] = (),
+        context_turns: int = 0,
     ) -> None:
         if tokenizer is None:  # The parent insists on each component that `get_attributes` lists.
             vars(self).update(tokenizer=None, get_attributes=list)
@@ -82,6 +94,7 @@ class CamibProcessor(LoadedThroughShim, ProcessorMixin):
         self.reads_context = reads_context and tokenizer is not None
         self.shortcut_words = list(shortcut_words)
         self.muted = list(muted)
+        self.context_turns = context_turns
         self._bundle: Path | None = None
         self._device: Any = "cpu"
         self.auto_map = {"AutoProcessor": f"{SHIM_MODULE}.CamibProcessor"}

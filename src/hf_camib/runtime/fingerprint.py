@@ -46,7 +46,7 @@ def _sample(model: Any) -> Tensor | None:
     weights = [weight for weight in model.parameters() if weight.numel()]
     if any(weight.is_meta for weight in weights):
         return None
-    samples = [weight.take(_indices(weight.numel(), weight.device)) for weight in weights]
+    samples = [weight.flatten()[_indices(weight.numel(), weight.device)] for weight in weights]
     return torch.stack([sample.to(samples[0].device, torch.float32) for sample in samples]).cpu()
 
 

@@ -102,7 +102,8 @@ def _shallow_copy(module: Any) -> Any:
     copy = object.__new__(type(module))
     vars(copy).update(vars(module), _modules={name: _shallow_copy(one) for name, one in module._modules.items()})
     vars(copy).pop("_compiled_call_impl", None)
-    # Ours, and accelerate's for mixed precision, would run the original.
-    if isinstance(module.forward, PackedForward) or "_original_forward" in vars(module):
-        vars(copy).pop("forward", None)
+    # Ours, and what accelerate leaves after mixed precision, would run the original.
+    forward = vars(module).get("forward")
+    if isinstance(forward, PackedForward) or getattr(forward, "__self__", None) is module:
+        del copy.forward
     return copy

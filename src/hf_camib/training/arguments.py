@@ -52,6 +52,7 @@ class ModelArguments:
     lambda2: float | None = flag("The weight of the intervention loss.")
     beta: float | None = flag("The weight of each bottleneck's KL term.")
     num_interventions: int | None = flag("How many other examples' shortcuts each example is shown with.")
+    late_fusion: bool = flag("Answer an input that has only one modality with that modality's own head.", True)
     linear_path: bool | None = flag("Average with a linear classifier on the streams. By default, for raw media.")
     balance_classes: bool = flag("Weight each class by the inverse of its share of the training rows.", False)
     max_length: int | None = flag("The most tokens of a row.")

@@ -16,7 +16,6 @@ from hf_camib.runtime.errors import InputError, loading
 from hf_camib.runtime.logging import logger
 from hf_camib.training.arguments import SHAPE_FLAGS, TEXT_FLAGS, Settings
 from hf_camib.training.domains import balancing_weights
-from hf_camib.training.linear_path import fit_linear_path
 from hf_camib.training.plan import Plan
 from hf_camib.training.small_backbone import save_small_backbone
 
@@ -40,7 +39,9 @@ def build(
         config["class_weights"] = balancing_weights([one["label"] for one in train], len(labels.names)).tolist()
     if "linear_path" not in settings.given:
         variant = arguments.variant or (checkpoint.model.config if checkpoint else CamibConfig).variant
-        config["linear_path"] = bool(arguments.linear_path) and _suits_a_linear_path(plan, labels, variant)
+        config["linear_path"] = bool(
+            arguments.linear_path and arguments.late_fusion and _suits_a_linear_path(plan, labels, variant)
+        )
     if checkpoint is None:
         model, processor = _from_backbone(config, plan)
     else:
@@ -48,6 +49,7 @@ def build(
         processor.reads_context = any("context" in example for example in train)
         processor.muted = []
     processor.shortcut_words = list(dict.fromkeys([*processor.shortcut_words, *settings.tfcd.shortcut_words]))
+    processor.context_turns = settings.data.context_turns
     processor.bundled = processor.bundled or arguments.bundle_extractors
     if processor.bundled and not processor.media:
         raise InputError("--bundle_extractors does nothing here, since the run reads no media files. Leave it out.")
@@ -58,8 +60,6 @@ def build(
             raise InputError(f"--max_length must be from {shortest} to the backbone's {longest} tokens.")
         processor.max_length = arguments.max_length or longest
         _check_readable(processor, train)
-    if model.config.linear_path and not settings.run.dry_run:
-        fit_linear_path(model, processor, train)
     return model, processor
 
 
@@ -101,7 +101,7 @@ def _from_checkpoint(saved: Any, config: dict[str, Any], labels: Labels) -> Cami
         if config.get(name, getattr(saved.config, name)) != getattr(saved.config, name):
             raise InputError(f"The checkpoint's {name} is {getattr(saved.config, name)}. Leave out --{name}.")
     kept = {name: getattr(saved.config, name) for name in CamibConfig.__annotations__}
-    kept |= {"text_config": saved.config.text_config.to_dict(), "tfcd": None, "record": None, "late_fusion": True}
+    kept |= {"text_config": saved.config.text_config.to_dict(), "tfcd": None, "record": None}
     reinitialised = {"linear_path"}
     if labels == saved.config.labels:
         config = config | {"task": config["task"] or saved.config.task}

@@ -4,8 +4,8 @@ It needs no epochs, so it steadies a model whose few validation rows choose the 
 """
 
 import random
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -14,10 +14,10 @@ from scipy.optimize import minimize
 from scipy.special import log_softmax
 from sklearn.linear_model import RidgeCV
 
-from hf_camib.example import Example
-from hf_camib.processing.processor import CamibProcessor
-from hf_camib.runtime.batching import windows
+from hf_camib.processing.collation import Encoded
 from hf_camib.training.domains import balancing_weights, group_indices
+
+T = TypeVar("T")
 
 RIDGE_STRENGTHS = np.logspace(-2, 6, 17)
 _MAX_EXAMPLES = 6000  # The fit's time grows with their cube, up to the stream's width.
@@ -31,28 +31,27 @@ def fit_ridge(features: NDArray, targets: NDArray, weights: NDArray | None = Non
     return ridge, ridge.cv_results_.reshape(*targets.shape, -1)[..., RIDGE_STRENGTHS.tolist().index(ridge.alpha_)]
 
 
-def sample_of(examples: Sequence[Example], most: int) -> list[Example]:
+def sample_of(examples: Sequence[T], most: int) -> list[T]:
     return random.Random(0).sample(examples, min(len(examples), most))
 
 
-def stream_means(processor: CamibProcessor, examples: Sequence[Example], name: str) -> NDArray:
+def stream_means(rows: Iterable[Encoded], name: str) -> NDArray:
     """(examples, width): the mean of each one's features, as the model gets them."""
-    rows = (row for window in windows(examples) for row in processor.encode(window))
     return np.array([row["streams"][name].mean(0) for row in rows], dtype=np.float64)
 
 
-def fit_linear_path(model: Any, processor: CamibProcessor, train: Sequence[Example]) -> None:
+def fit_linear_path(model: Any, train: Sequence[Encoded], domains: Sequence[str] = ()) -> None:
     config, examples = model.config, sample_of(train, _MAX_EXAMPLES)
     classes = np.array([example["label"] for example in examples])
     weights = np.array(config.class_weights or [1.0] * config.num_labels)[classes]
-    if any("domain" in example for example in examples):
-        groups = group_indices(classes, [example.get("domain", "") for example in examples], config.labels)
+    if any(domains):
+        groups = group_indices(classes, sample_of(domains, _MAX_EXAMPLES), config.labels)
         weights = balancing_weights(groups)[groups]
     targets = np.eye(config.num_labels)[classes]
     shares = np.average(targets, axis=0, weights=weights)
     log_prior = np.log(shares.clip(min=0.5 / len(examples)))
     ridges, held_out = zip(
-        *(fit_ridge(stream_means(processor, examples, name), targets, weights) for name in processor.stream_shapes),
+        *(fit_ridge(stream_means(examples, name), targets, weights) for name in config.streams),
         strict=True,
     )
 
@@ -62,6 +61,6 @@ def fit_linear_path(model: Any, processor: CamibProcessor, train: Sequence[Examp
 
     scales = minimize(loss, np.ones(len(ridges)), bounds=[(0, None)] * len(ridges)).x
     state = {"log_prior": log_prior}
-    for name, ridge, scale in zip(processor.stream_shapes, ridges, scales, strict=True):
+    for name, ridge, scale in zip(config.streams, ridges, scales, strict=True):
         state[name] = scale * np.column_stack([ridge.coef_, ridge.intercept_ - shares])
     model.linear_path.load_state_dict({name: torch.tensor(value) for name, value in state.items()})

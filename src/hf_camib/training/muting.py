@@ -5,6 +5,7 @@ from scipy.special import log_softmax
 
 from hf_camib.example import Example, has
 from hf_camib.inference.predictor import Predictor
+from hf_camib.runtime.batching import windows
 from hf_camib.runtime.logging import logger
 from hf_camib.training.linear_path import fit_ridge, sample_of, stream_means
 from hf_camib.training.plan import Splits
@@ -35,7 +36,8 @@ def _predicts_label(predictor: Predictor, examples: list[Example], name: str) ->
         return False
     values = np.array([example["label"] for example in examples], dtype=float if labels.is_regression else int)
     targets = values[:, None] if labels.is_regression else np.eye(len(labels.names))[values]
-    _, held_out = fit_ridge(stream_means(predictor.processor, examples, name), targets)
+    rows = (row for window in windows(examples) for row in predictor.processor.encode(window))
+    _, held_out = fit_ridge(stream_means(rows, name), targets)
     gains = (np.square((targets - targets.mean(0)) * count / (count - 1)) - np.square(targets - held_out)).sum(1)
     return bool(gains.mean() > _MIN_Z_SCORE * gains.std() / count**0.5)
 

@@ -28,6 +28,7 @@ from hf_camib.runtime.errors import InputError, writing_to
 from hf_camib.training.callbacks import Progress, best_evaluation
 from hf_camib.training.domains import balancing_inputs, group_metrics
 from hf_camib.training.folder import last_complete, mark_complete, mark_incomplete
+from hf_camib.training.linear_path import fit_linear_path
 from hf_camib.training.lora import training_adapters
 from hf_camib.training.loss_log import LossLog
 from hf_camib.training.touched_rows import training_touched_rows
@@ -145,6 +146,8 @@ class CamibTrainer(Trainer):
         self._check_can_train()
         if any(self.train_dataset.domains):
             self._balance_domains()
+        if self.model.linear_path is not None:
+            fit_linear_path(self.model, self.train_dataset, self.train_dataset.domains)
         fingerprint.attach(self.model, tfcd=None, record=None, weights_fingerprint=None)
         self.model.manifest = self._manifest  # type: ignore[assignment]
         if resume_from_checkpoint is True:
