@@ -26,11 +26,11 @@ from hf_camib.example import SARCASM_CLASSES, Labels
 from hf_camib.inference.predictor import Predictor
 from hf_camib.metrics import score
 from hf_camib.studies.diagnostics import diagnose
-from hf_camib.studies.findings import paired_bootstrap
 from hf_camib.tfcd import StoredOutputs, TFCDConfig
 from hf_camib.training.arguments import Settings
 from hf_camib.training.domains import balancing_weights, group_indices
 from hf_camib.training.folder import RESULTS_FILE
+from hf_camib.training.intervals import paired_bootstrap
 from hf_camib.training.run import fit, prepare, train
 
 MOSI = MINILM | {"num_train_epochs": 3, "learning_rate": 2e-4, "patience": 0, "bf16": True, "label_range": [-3, 3]}
