@@ -38,7 +38,7 @@ MMSD = MINILM | {"dataset": "mmsd2", "num_train_epochs": 2, "learning_rate": 1e-
 QUIET = {"save_strategy": "no", "overwrite": True, "disable_tqdm": True}
 WORDS, WORD_AGREES = {1: "monday", -1: "thursday"}, 0.9
 PLEASANT, SEX_AGREES = ("neutral", "calm", "happy", "surprised"), 0.95
-CALIBRATION_ROWS, DRAWS = 200, 100
+CALIBRATION_ROWS, DRAWS = 200, 50
 NONE, CAMIB, TFCD, RESAMPLED, REWEIGHTED = "None", "CaMIB", "TFCD", "Data manipulation", "Model balancing"
 PARTS = ("shifted", "unshifted")
 

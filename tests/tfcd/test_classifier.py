@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, PreTrai
 from hf_camib.example import Labels
 from hf_camib.runtime.errors import InputError
 from hf_camib.tfcd import TFCD, TextClassifier, TFCDConfig
+from tests.tiny import examples, model_and_processor
 
 FIXED = TFCDConfig(method="fixed", alpha=0.6, beta=0.4)
 VOCABULARY = ["[UNK]", "[PAD]", "[MASK]", "_", "i", "love", "hate", "the", "weather", "today"]
@@ -106,3 +107,26 @@ def test_a_classifier_reads_words_before_text_and_a_context_unless_its_config_sa
     assert tokenizer.decode(read(example)["input_ids"]) == "the weather love today"
     model.config.reads_context = False
     assert tokenizer.decode(read(example)["input_ids"]) == "love today"
+
+
+def test_a_calibration_is_not_saved_beside_weights_that_changed_after_it(tmp_path):
+    model, tokenizer = tiny("bert")
+    tfcd = TFCD(model, tokenizer, config=FIXED)
+    tfcd.calibrate(ROWS)
+    given = TFCD(model, tokenizer, calibration=tfcd.calibration)
+    model.classifier.reset_parameters()
+    for stale in (tfcd, given):
+        with pytest.raises(InputError, match="weights have changed"):
+            stale.save_pretrained(tmp_path)
+    assert not any(tmp_path.iterdir())
+    tfcd.calibrate(ROWS)
+    tfcd.save_pretrained(tmp_path)
+    assert TFCD.from_pretrained(tmp_path).calibration == tfcd.calibration
+
+
+def test_a_camib_model_is_sent_to_its_pipeline(tmp_path):
+    model, processor = model_and_processor(examples(4))
+    model.save_pretrained(tmp_path)
+    for arguments in ((tmp_path,), (model, processor.tokenizer)):
+        with pytest.raises(InputError, match="hf_camib pipeline"):
+            TFCD(*arguments)

@@ -16,3 +16,8 @@ def test_a_rows_prior_counts_its_domains_other_rows_and_never_its_own_label():
 def test_high_and_low_scores_in_each_domain_get_the_same_total_weight():
     rows = balancing_inputs([1, 1, 2, 4, 2, 5, 5, 4], list("aaaabbbb"), Labels(range=(1, 5)))
     assert [row["weight"] for row in rows] == pytest.approx([2 / 3] * 3 + [2, 2] + [2 / 3] * 3)
+
+
+def test_scores_are_still_two_classes_when_most_are_the_highest():
+    rows = balancing_inputs([5, 5, 5, 1], list("aaaa"), Labels(range=(1, 5)))
+    assert [row["weight"] for row in rows] == pytest.approx([2 / 3] * 3 + [2])

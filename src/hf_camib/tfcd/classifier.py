@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreTrainedConfig
 
 from hf_camib.example import MEDIA, STREAMS, Example, Labels
 from hf_camib.runtime.batching import in_length_order
@@ -21,6 +21,7 @@ _TOKENIZER_LOCK = Lock()  # A tokenizer keeps each call's truncation setting as 
 
 class TextClassifier:
     def __init__(self, model: Any, tokenizer: Any) -> None:
+        _refuse_camib(model.config.model_type)
         if not hasattr(tokenizer, "pad"):
             raise InputError(
                 "A Hugging Face model needs its tokenizer: TFCD(model, tokenizer). For a model that reads more than "
@@ -35,6 +36,7 @@ class TextClassifier:
     def from_pretrained(cls, source: str | Path, tokenizer: Any = None, **hub_options: Any) -> Self:
         options = {"trust_remote_code": False, **hub_options}
         with loading("classifier", source):
+            _refuse_camib(PreTrainedConfig.get_config_dict(source, **hub_options)[0].get("model_type"))
             model, info = AutoModelForSequenceClassification.from_pretrained(
                 source, output_loading_info=True, **options
             )
@@ -109,3 +111,11 @@ class TextClassifier:
         if message not in self._warned:
             self._warned.add(message)
             logger.warning(message)
+
+
+def _refuse_camib(model_type: str | None) -> None:
+    if model_type == "camib":
+        raise InputError(
+            "A CaMIB model reads its inputs through its processor, which TFCD would leave out. Use `hf-camib "
+            "calibrate`, or the .calibrate of an hf_camib pipeline."
+        )

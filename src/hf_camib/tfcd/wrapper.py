@@ -3,11 +3,13 @@
 from collections.abc import Iterable, Iterator, Sized
 from dataclasses import asdict, fields, replace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from tqdm.auto import tqdm
+from transformers import PreTrainedConfig
 
 from hf_camib.example import STREAMS, Example, Labels, each_example, is_single
 from hf_camib.metrics import score
@@ -65,7 +67,7 @@ class TFCD:
         self.labels = labels
         self.mask_token: str = mask_token or getattr(tokenizer, "mask_token", None) or PLAIN_MASK
         self.config = config or TFCDConfig()
-        self.calibration = calibration
+        self._keep(calibration)
         if calibration and not config:
             stored = {field.name: getattr(calibration, field.name) for field in fields(Masker)}
             self._masker = replace(Masker(**stored), mask_token=self.mask_token)
@@ -93,12 +95,8 @@ class TFCD:
                 "Only 'No debiasing' reads the shortcut words, so it scores best on rows where they still hold."
             )
         report = CalibrationReport.measure(self.config.method, fit_corrections(stored, self.config), stored)
-        self.calibration = Calibration(
-            **asdict(report.corrections[report.method]),
-            **asdict(self._masker),
-            report=report,
-            text_only=fit_text_only(stored, self.config),
-        )
+        fitted = asdict(report.corrections[report.method]) | asdict(self._masker)
+        self._keep(Calibration(**fitted, report=report, text_only=fit_text_only(stored, self.config)))
         return report
 
     def evaluate(self, examples: Any, *, outputs: Any = None) -> tuple[CalibrationReport, NDArray]:
@@ -117,6 +115,8 @@ class TFCD:
     def save_pretrained(self, folder: str | Path) -> None:
         """Write the calibration to `tfcd.json`, beside the model and tokenizer if they are Hugging Face's."""
         calibration = self._calibrated()
+        if self._weights and fingerprint.is_stale(self._weights):
+            raise InputError("The model's weights have changed since TFCD was calibrated. Calibrate again, then save.")
         calibration.save_pretrained(folder)
         if isinstance(self._model, TextClassifier):
             fingerprint.attach(self._model.model, tfcd=calibration.to_dict())  # Pipelines read it from the config.
@@ -134,6 +134,13 @@ class TFCD:
         if (calibration := _saved_calibration(source, model, **hub_options)) is None:
             raise InputError(f"{source} has no TFCD calibration for its weights. Calibrate the model, and save it.")
         return cls(model, tokenizer, calibration=calibration)
+
+    def _keep(self, calibration: Calibration | None) -> None:
+        """Notes which weights it is for, in a config of its own: the model's changes only when it is saved."""
+        self.calibration, self._weights = calibration, None
+        if calibration and isinstance(self._model, TextClassifier):
+            self._weights = SimpleNamespace(config=PreTrainedConfig(), parameters=self._model.model.parameters)
+            fingerprint.attach(self._weights, tfcd=calibration.to_dict())
 
     def _calibrated(self) -> Calibration:
         if self.calibration is None:

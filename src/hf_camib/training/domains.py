@@ -11,8 +11,9 @@ from hf_camib.metrics import decide
 
 
 def group_indices(targets: ArrayLike, domains: Sequence[str], labels: Labels) -> NDArray:
-    targets = np.asarray(targets)
-    classes = targets > np.median(targets) if labels.is_regression else targets
+    classes = targets = np.asarray(targets)
+    if labels.is_regression:
+        classes = (targets > np.median(targets)) | (targets == targets.max())  # The median may be the top rating.
     pairs = np.stack([classes, np.unique(domains, return_inverse=True)[1]], axis=1)
     return np.unique(pairs, axis=0, return_inverse=True)[1]
 
