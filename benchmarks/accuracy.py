@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from hf_camib import load_benchmark
 from hf_camib.cli.allocator import keep_freed_memory
 from hf_camib.metrics import score
 from hf_camib.model.modeling import masked_mean
 from hf_camib.runtime.batching import windows
 from hf_camib.studies.diagnostics import linear_probe
 from hf_camib.training.arguments import Settings
-from hf_camib.training.recipes import DEFAULT_RECIPE
 from hf_camib.training.run import Run, fit, prepare, save
 from hf_camib.training.scoring import score_run
 
@@ -47,20 +47,30 @@ def ravdess(data: Path, out: Path, *modalities: str) -> Iterator[Flags]:
         yield {"dataset": table, "modalities": list(modalities), "seed": 0} | (MINILM if "text" in modalities else {})
 
 
+def clips(data: Path, out: Path, name: str, **selection: Any) -> Flags:
+    """MUStARD's rows that have a clip, as a table: under its own name it would get the paper's recipe."""
+    rows = [
+        {key: row[key] for key in ("id", "text", "video", "label")} | {"split": split}
+        for split, part in load_benchmark("mustard", (data / "mustard").resolve(), **selection).items()
+        for row in part
+        if row["video"]
+    ]
+    return MINILM | {"dataset": write_table(out / "tables" / f"clips-{name}.jsonl", rows)}
+
+
 def cases(data: Path, out: Path) -> dict[str, list[Flags]]:
     mvsa = MINILM | {"dataset": str(data / "mvsa-single" / "rows.csv")}
-    clips = DEFAULT_RECIPE | MINILM | {"dataset": "mustard", "data_dir": str(data / "mustard"), "use_context": False}
-    clips |= {"modalities": ["text", "acoustic", "visual"], "on_missing": "skip"}
-    clips_text = clips | {"modalities": ["text"], "rows_with": ["acoustic"]}
+    folds = [clips(data, out, f"fold-{fold}", fold=fold) for fold in FOLDS]
+    by_show = clips(data, out, "by-show", subset="speaker_independent")
     return {
         "mvsa": [mvsa | {"seed": seed} for seed in SEEDS],
         "mvsa-text": [mvsa | {"seed": seed, "modalities": ["text"]} for seed in SEEDS],
         "ravdess-sound": list(ravdess(data, out, "acoustic")),
         "ravdess-sound-faces": list(ravdess(data, out, "acoustic", "visual")),
         "ravdess-sound-text": list(ravdess(data, out, "text", "acoustic")),
-        "clips": [clips | {"seed": seed, "fold": fold} for seed in SEEDS for fold in FOLDS],
-        "clips-text": [clips_text | {"seed": seed, "fold": fold} for seed in SEEDS for fold in FOLDS],
-        "clips-by-show": [clips | {"seed": seed, "subset": "speaker_independent"} for seed in SEEDS],
+        "clips": [fold | {"seed": seed} for seed in SEEDS for fold in folds],
+        "clips-text": [fold | {"seed": seed, "modalities": ["text"]} for seed in SEEDS for fold in folds],
+        "clips-by-show": [by_show | {"seed": seed} for seed in SEEDS],
     }
 
 

@@ -56,6 +56,12 @@ def test_the_pipeline_reads_clips_as_training_did(clips, listener):
         }
 
 
+def test_a_linear_path_with_few_validation_rows_keeps_the_last_epoch(listener):
+    results = tiny.results_of(listener)
+    assert json.loads((listener / "config.json").read_text())["linear_path"]
+    assert results["best_epoch"] == results["settings"]["num_train_epochs"]
+
+
 def test_a_silent_clip_lacks_a_modality_and_gets_no_invented_words(listener, tmp_path):
     write_clip(tmp_path / "silent.mp4", frames=grey_ramp(8))
     detect = pipeline("multimodal-humor", model=str(listener))

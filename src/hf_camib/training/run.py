@@ -37,6 +37,8 @@ from hf_camib.training.scoring import Scored, score_run
 from hf_camib.training.trainer import CamibTrainer
 
 _VERSIONED = ("hf-camib", "transformers", "torch", "datasets")
+_MIN_ROWS_TO_CHOOSE = 100
+_CHOOSING_FLAGS = {"patience", "metric_for_best_model", "load_best_model_at_end"}
 
 
 @dataclass
@@ -95,6 +97,14 @@ def prepare(settings: Settings) -> Run:
     set_seed(arguments.seed)
     task = settings.inputs.task or corpus.task
     model, processor = build(settings, _with_blank_features(plan) if is_dry else plan, corpus.labels, task, checkpoint)
+    if (
+        model.config.linear_path
+        and len(plan.splits["validation"]) < _MIN_ROWS_TO_CHOOSE
+        and not settings.given.keys() & _CHOOSING_FLAGS
+    ):
+        # The path is as good at the first epoch as at the last, so chance could keep a network that has learnt nothing.
+        logger.info("Validation has too few rows to choose an epoch, so the last one is kept.")
+        arguments.metric_for_best_model, arguments.load_best_model_at_end = None, False
     return Run(settings, folder, arguments, corpus, plan, Predictor(model, processor, across_processes=True))
 
 
