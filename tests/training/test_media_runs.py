@@ -103,7 +103,7 @@ def one_silent(clips, tmp_path):
 
 def test_a_model_left_with_one_stream_by_a_silent_clip_still_reads_clips(one_silent, quick, tmp_path):
     flags = [*extractor_flags(tmp_path / "extractors"), "--output_dir", tmp_path / "run"]
-    command("train", "--dataset", one_silent, *quick, *flags)
+    command("train", "--dataset", one_silent, *quick, *flags, "--mute_streams", "false")  # The frames say nothing.
     detect = pipeline("multimodal-humor", model=str(tmp_path / "run"))
     assert detect.model.config.modalities == ["text", "visual"]
     assert detect({"text": "good", "video": one_silent.with_name("0.mp4")}).keys() == {"label", "score"}
@@ -119,7 +119,7 @@ def test_a_clip_with_no_words_keeps_its_pictures_and_counts_as_lacking_sound(one
     arguments = ["train", "--dataset", table, *quick, *extractor_flags(tmp_path / "extractors")]
     with pytest.raises(SystemExit, match="Only 39 of 40 rows have acoustic"):
         command(*arguments, "--modalities", "text", "acoustic", "--output_dir", tmp_path / "refused")
-    command(*arguments, "--output_dir", tmp_path / "run")
+    command(*arguments, "--output_dir", tmp_path / "run", "--mute_streams", "false")
     detect = pipeline("multimodal-humor", model=str(tmp_path / "run"))
     assert detect.model.config.modalities == ["text", "visual"]
     assert detect({"video": one_silent.with_name("3.mp4")})["missing"] == ["text"]

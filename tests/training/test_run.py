@@ -210,6 +210,7 @@ def test_accelerates_precision_wins_over_the_default_for_a_gpu(launched, expecte
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", launched)
     settings, corpus = Settings({}), load_corpus(DataArguments())
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
     assert settings.training_arguments(corpus, tmp_path).mixed_precision == expected
 
