@@ -40,7 +40,7 @@ def test_a_saved_checkpoint_gives_the_same_answers(version, tmp_path):
         assert detect(saved["inputs"], debias=debias) == expected
 
 
-@pytest.mark.parametrize("version", FORMATS)
+@pytest.mark.parametrize("version", sorted(path.parent.name for path in FIXTURES.glob("format_*/converted")))
 def test_a_converted_data_set_gives_the_same_rows(version):
     corpus = read_corpus(FIXTURES / version / "converted")
     rows = [row for split in corpus.splits.values() for row in each_example(split)]
