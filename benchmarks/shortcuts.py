@@ -150,7 +150,7 @@ def as_in_training(flags: Flags, examples: list[Any], agreement: float) -> NDArr
 
 
 def compare(out: Path, arms: dict[str, Callable[[int], list[Flags]]], agreement: float | None) -> Iterator[list[str]]:
-    """A line for each remedy. `arms` gives each trained one's flags for a seed's folds, with the baseline first."""
+    """A line for each remedy, with its change from CaMIB. `arms` gives each trained one's flags for a seed's folds."""
     out.mkdir(parents=True, exist_ok=True)
     runs: dict[str, list[list[Answers]]] = {remedy: [[] for _ in SEEDS] for remedy in arms}
     for seed, (remedy, folds) in product(SEEDS, arms.items()):
@@ -169,8 +169,8 @@ def compare(out: Path, arms: dict[str, Callable[[int], list[Flags]]], agreement:
         for name in (key for key in seeds[0][0] if key not in ("groups", "probes")):
             line = [name]
             for part in PARTS:
-                found, baseline = pooled(remedy, name, part), pooled(NONE, NONE, part)
-                change = paired_bootstrap(found - baseline, pooled(NONE, "groups", part)[0].tolist())
+                found, baseline = pooled(remedy, name, part), pooled(CAMIB, CAMIB, part)
+                change = paired_bootstrap(found - baseline, pooled(CAMIB, "groups", part)[0].tolist())
                 line += cells(found.mean(1), *change.values())
             yield line
 
