@@ -167,8 +167,9 @@ class Instrument(nn.Module):
     def forward(self, latents: list[Tensor], mask: Tensor) -> Tensor:
         """Eq. 5 and 6's V, by attention over all modalities and tokens. Each latent, like V, is (batch, length, d)."""
         joined = torch.cat(latents, dim=1)
-        attended = _attention(self.query(joined), self.key(joined), self.value(joined), mask.repeat(1, len(latents)))
-        return attended.unflatten(1, (len(latents), -1)).sum(1)
+        attended = _attention(self.query(joined), self.key(joined), joined, mask.repeat(1, len(latents)))
+        # The value projection is linear, so it can follow Eq. 6's sum, where there are fewer vectors.
+        return self.value(attended.unflatten(1, (len(latents), -1)).sum(1))
 
 
 class Fusion(nn.Module):

@@ -21,7 +21,7 @@ class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if not self.suits(input):
             return super().forward(input)
-        return _Product.apply(input, self.weight, self.bias)
+        return (_Product.apply if torch.is_grad_enabled() else product)(input, self.weight, self.bias)
 
     def suits(self, values: Tensor) -> bool:
         is_plain = type(self.weight) is nn.Parameter and self.weight.dtype == torch.float32  # Not quantised.

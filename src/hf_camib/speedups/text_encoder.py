@@ -40,7 +40,8 @@ class PackedForward:
 
     def __init__(self, backbone: Any, precision: str | None = None) -> None:
         self.backbone, self.precision = backbone, precision
-        self._layers = list(backbone.encoder.modules())
+        layers = backbone.encoder.modules()
+        self._hook_registries = [hooks for one in layers for hooks in (one._forward_hooks, one._forward_pre_hooks)]
         self._cache: dict = {}
 
     def __call__(
@@ -68,12 +69,7 @@ class PackedForward:
             return True
         if any(value is not None and value is not False for name, value in kwargs.items() if name != "return_dict"):
             return True
-        hooks = (
-            hook
-            for one in self._layers
-            for kind in (one._forward_hooks, one._forward_pre_hooks)
-            for hook in kind.values()
-        )
+        hooks = (hook for registry in self._hook_registries if registry for hook in registry.values())
         # transformers leaves its own behind once it has been asked for hidden states.
         return any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
 
@@ -98,7 +94,7 @@ class _PackedLayers:
 
     def _bucketed(self, tokens: Tensor) -> Tensor:
         """Pad once, as each linear layer would otherwise do for itself."""
-        return onednn.pad_to_bucket(tokens) if onednn.takes(tokens) and not self.int8_threads else tokens
+        return onednn.pad_to_bucket(tokens) if not self.int8_threads and onednn.takes(tokens) else tokens
 
     def _real(self, tokens: Tensor) -> Tensor:
         return tokens if len(tokens) == len(self.packing.index) else tokens[: len(self.packing.index)]
