@@ -35,6 +35,7 @@ def test_the_commands_run(reviews, quick, tmp_path, monkeypatch):
     shutil.copy(reviews, "rows.csv")
     lines = [shlex.split(line, comments=True) for block in blocks("sh") for line in block.splitlines()]
     commands = {words[1]: words[1:] for words in lines if words[0] == "hf-camib"}
+    tiny.command(*commands.pop("audit"))
     tiny.command(*commands.pop("train"), *quick)
     tiny.command(*commands.pop("predict"))
     tiny.command(*commands.pop("study"), *quick, "--seeds", "0")
