@@ -23,37 +23,6 @@ def model_and_batch(seed=0):
     return model, processor(rows)
 
 
-def key_weight(model):
-    return model.text_model.encoder.layer[0].attention.self.key_proj.weight
-
-
-def fused_step(model, batch):
-    model(**batch).loss.backward()
-    torch.optim.AdamW(model.parameters(), lr=0.05, fused=True).step()
-
-
-CHANGES = {
-    "fused step": fused_step,
-    "other weights": lambda model, batch: model.load_state_dict(model_and_batch(seed=1)[0].state_dict()),
-    "through .data": lambda model, batch: key_weight(model).data.mul_(-2),
-    "one row": lambda model, batch: key_weight(model).data[5].fill_(3),
-    "one value": lambda model, batch: key_weight(model).detach()[5, 5].fill_(300),
-    "one column": lambda model, batch: model.text_model.encoder.rel_embeddings.weight.data[:, 5].fill_(3),
-    "a module": lambda model, batch: model.head.__setitem__(1, torch.nn.Tanh()),
-}
-
-
-@pytest.mark.parametrize("change", CHANGES)
-def test_inference_follows_a_change_of_the_model(change):
-    model, batch = model_and_batch()
-    fast = speedups.InferenceModel(model)
-    before = fast(**batch).logits
-    CHANGES[change](model, batch)
-    after = fast(**batch).logits
-    torch.testing.assert_close(after, model(**batch).logits, atol=1e-4, rtol=0)
-    assert (after - before).abs().max() > 1e-2
-
-
 @pytest.mark.skipif(platform.machine().lower() not in ("x86_64", "amd64"), reason="the route is for x86")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_weights_are_rearranged_and_positions_projected_once(dtype):
@@ -96,14 +65,6 @@ def test_cudnn_attention_is_off_while_a_model_runs():
         model(**batch)
     model(**batch)
     assert seen == [False, False, True]
-
-
-def test_inference_follows_a_change_of_dtype():
-    model, batch = model_and_batch()
-    fast = speedups.InferenceModel(model)
-    single = fast(**batch).logits
-    model.double()
-    torch.testing.assert_close(fast(**batch).logits, single, atol=1e-4, rtol=0)
 
 
 def test_the_model_is_left_as_it_was():

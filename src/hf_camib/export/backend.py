@@ -13,7 +13,6 @@ from hf_camib.export.exported_model import PRECISIONS, ExportedModel
 from hf_camib.export.runtimes import Session, open_graph
 from hf_camib.hub.saving import GRAPH_FILE
 from hf_camib.processing.processor import CamibProcessor
-from hf_camib.runtime import fingerprint
 from hf_camib.runtime.errors import InputError, require_extra, writing_to
 from hf_camib.runtime.logging import logger
 
@@ -21,16 +20,12 @@ BACKENDS = ("torch", "onnx", "openvino")
 
 
 class GraphBackend:
-    """Threads can share it. It makes a checkpoint's graph again when the weights change."""
+    """Threads can share it. Make a new one when a checkpoint's weights change."""
 
     def __init__(self, model: Any, processor: CamibProcessor, runtime: str | None = None) -> None:
         self.model, self.processor, self.runtime = model, processor, runtime
         self._lock = Lock()
         self._sessions: dict[str, Session] = {}
-        self._weights: str | None = None
-
-    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
-        return GraphBackend, (self.model, self.processor, self.runtime)
 
     def __call__(self, precision: str | None = None, /, **batch: Tensor) -> Any:
         outputs = self._session(precision)({name: tensor.numpy() for name, tensor in batch.items()})
@@ -40,8 +35,6 @@ class GraphBackend:
         """By default, in the precision that the model has."""
         precision = precision or getattr(self.model.config, "onnx_precision", "float32")
         with self._lock:
-            if (weights := fingerprint.digest(self.model)) != self._weights:
-                self._sessions, self._weights = {}, weights
             if precision not in self._sessions:
                 self._sessions[precision] = self._open(precision)
             return self._sessions[precision]

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from transformers import AutoTokenizer, PreTrainedConfig
 
 from hf_camib.example import MEDIA, STREAMS, Example, Labels, each_example, example_context, words_of
-from hf_camib.export import ExportedModel, GraphBackend, check_runtime, needs_graph
+from hf_camib.export import ExportedModel, check_runtime
+from hf_camib.inference.backend import Backend
 from hf_camib.inference.classifier_processor import ClassifierProcessor
 from hf_camib.inference.explanations import ablations
 from hf_camib.model.configuration import CamibConfig
@@ -26,7 +27,6 @@ from hf_camib.runtime.batching import WINDOW_SIZE, in_length_order, windows
 from hf_camib.runtime.errors import InputError, loading
 from hf_camib.runtime.logging import logger
 from hf_camib.runtime.processes import map_across_processes
-from hf_camib.speedups import InferenceModel
 from hf_camib.tfcd import TFCD, Calibration, CalibrationReport, TextClassifier, TFCDConfig
 from hf_camib.tfcd.masking import is_text_only
 from hf_camib.tfcd.wrapper import PLAIN_MASK
@@ -61,9 +61,8 @@ class _Options(NamedTuple):
 class Predictor:
     """Runs a CaMIB model with its processor, or any other sequence classifier with its tokenizer.
 
-    `backend` takes a collated batch and returns an output with `logits`: in PyTorch, or through a graph if the model
-    was exported or `runtime` is "onnx" or "openvino". With `across_processes`, every process must make the same calls,
-    and `outputs` shares the work between them.
+    It runs in PyTorch, or through a graph if the model was exported or `runtime` is "onnx" or "openvino". With
+    `across_processes`, every process must make the same calls, and `outputs` shares the work between them.
     """
 
     cache_features = False  # Whether to share training's cache of the features of raw files.
@@ -79,11 +78,10 @@ class Predictor:
         self.processor: CamibProcessor = (
             processor if self.is_camib else ClassifierProcessor(TextClassifier(model, processor))
         )
-        self._graph = GraphBackend(model, self.processor, runtime)
-        self.backend: Any = self._graph if needs_graph(model, runtime) else InferenceModel(model)
+        self._backend = Backend(model, self.processor, runtime)
         self.mask_token: str = getattr(self.processor.tokenizer, "mask_token", None) or PLAIN_MASK
         self.aligned = [name for name, shape in self.processor.stream_shapes.items() if shape["aligned"]]
-        self._parsed: tuple[dict[str, Any] | None, Calibration | None] = (None, None)
+        self._parsed: tuple[object, Calibration | None] = (None, None)
         self._warned_of_stale_calibration = False
 
     @classmethod
@@ -119,18 +117,26 @@ class Predictor:
             return Labels(names=tuple(name for _, name in sorted(config.id2label.items())))
         if getattr(config, "label_range", None):
             return Labels(range=(config.label_range[0], config.label_range[1]))
-        return UNKNOWN_SCALE if (calibration := self.calibration) is None else calibration.report.labels
+        return UNKNOWN_SCALE if (calibration := self._calibration()) is None else calibration.report.labels
 
     @property
     def calibration(self) -> Calibration | None:
         """The stored calibration, if it was made for the weights as they are now."""
-        stored, parsed = fingerprint.current(self.model, "tfcd"), self._parsed
-        if stored is None and getattr(self.model.config, "tfcd", None) and not self._warned_of_stale_calibration:
+        self._backend.follow_changes()
+        return self._calibration()
+
+    def _calibration(self) -> Calibration | None:
+        """The same, for the weights as the backend last saw them. Reading them costs a tenth of a sentence's time."""
+        config, (key, calibration) = self.model.config, self._parsed
+        described = getattr(config, "tfcd", None)
+        if key == (now := (self._backend.version, described, getattr(config, "weights_fingerprint", None))):
+            return calibration
+        stored = fingerprint.current(self.model, "tfcd")
+        if described and stored is None and not self._warned_of_stale_calibration:
             self._warned_of_stale_calibration = True
             logger.warning("The weights have changed since TFCD was calibrated, so it is off. Calibrate again.")
-        if stored is not parsed[0]:
-            parsed = self._parsed = (stored, None if stored is None else Calibration.from_dict(stored))
-        return parsed[1]
+        self._parsed = (now, calibration := None if stored is None else Calibration.from_dict(stored))
+        return calibration
 
     def tfcd(self, config: TFCDConfig | None = None) -> TFCD:
         """With no `config`, it carries the stored calibration."""
@@ -156,6 +162,7 @@ class Predictor:
         return report
 
     def require_scale(self) -> None:
+        self._backend.follow_changes()
         if self.labels == UNKNOWN_SCALE:
             raise InputError(
                 "This model predicts a score, on a scale that it does not record. Give the lowest and highest, as in "
@@ -168,6 +175,7 @@ class Predictor:
         def run(share: Iterable[Any]) -> list[NDArray]:
             return [one.outputs for window in windows(share) for one in self._run(self._read(window), _Options())]
 
+        self._backend.follow_changes()
         examples = each_example(examples)
         found = map_across_processes(run, list(examples)) if self.across_processes else run(examples)
         return np.array(found).reshape(-1, self.model.config.num_labels)
@@ -176,7 +184,8 @@ class Predictor:
         """Predictions in the examples' order, a window at a time. By default they are debiased if TFCD is stored."""
         options = _Options(**settings)
         for given in windows(each_example(examples), 1 if options.batch_size == 1 else WINDOW_SIZE):
-            calibration = self.calibration if options.debias is not False or options.explain else None
+            self._backend.follow_changes()
+            calibration = self._calibration() if options.debias is not False or options.explain else None
             if options.debias and calibration is None:
                 raise InputError("This model has no TFCD calibration. Calibrate it, or leave out debias.")
             predictions = self._debias(self._read(list(map(self._checked, given))), calibration, options)
@@ -269,10 +278,7 @@ class Predictor:
     def _forward(self, encoded: Sequence[Encoded], options: _Options) -> list[tuple[NDArray, NDArray | None]]:
         batch = {name: tensor.to(self.model.device) for name, tensor in self.processor.collate(encoded).items()}
         latents = {"output_latents": True} if options.explain and self.is_camib else {}
-        if needs_graph(self.model, self._graph.runtime, options.precision):
-            output = self._graph(options.precision, **batch)
-        else:
-            output = self.backend(**batch, **latents)
+        output = self._backend(options.precision, **batch, **latents)
         shares = output.causal_share.float().cpu().numpy() if latents else [None] * len(encoded)
         return list(zip(output.logits.cpu().double().numpy(), shares, strict=True))
 

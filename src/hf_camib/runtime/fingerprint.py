@@ -40,11 +40,6 @@ def is_stale(model: Any) -> bool:
     return _digest(sample.bfloat16()) not in stored and _digest(sample.half()) not in stored
 
 
-def digest(model: Any) -> str | None:
-    """Changes when the weights do."""
-    return None if (sample := _sample(model)) is None else _digest(sample)
-
-
 @torch.no_grad()
 def _sample(model: Any) -> Tensor | None:
     """(tensors, samples) values of the weights, or `None` when they are offloaded or exported, and cannot be read."""

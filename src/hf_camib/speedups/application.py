@@ -2,16 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from threading import Lock
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from hf_camib.speedups import onednn
 from hf_camib.speedups.functional import Dropout
 from hf_camib.speedups.length_groups import ByLength, is_instrument
-from hf_camib.speedups.text_encoder import PackedForward, encoder_of, packable_backbones
+from hf_camib.speedups.text_encoder import PackedForward, packable_backbones
 
 _FASTER = {nn.Linear: onednn.Linear, nn.Dropout: Dropout}
 
@@ -59,47 +58,17 @@ class InferenceModel:
     """Runs a model in eval mode with no gradients, from any thread, and never changes it.
 
     It works on a copy that shares the model's weights and hooks, and that keeps what it derives from the backbone's
-    weights until they change. Fused optimisers and edits through `.data` do not touch a weight's version counter, so
-    one value of each row and each column is watched too.
+    weights. So make a new one when the model changes.
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self.model = model
-        self._lock = Lock()
-        self._copy: Any = None
-        self._structure: list[object] = []
-        self._probes: list[Tensor] = []
-        self._probed = torch.empty(0)
-
-    def __reduce__(self) -> tuple[type, tuple[nn.Module]]:
-        return InferenceModel, (self.model,)
+        self._copy = shallow_copy(model).eval()
+        _apply(self._copy, constant_weights=True)
 
     @torch.no_grad()
     def __call__(self, **inputs: Any) -> Any:
-        with self._lock:
-            self._follow_changes()
-            copy = self._copy
         with without_cudnn_attention():
-            return copy(**inputs)
-
-    def _follow_changes(self) -> None:
-        modules = [self.model]
-        for parent in modules:  # Quicker than `modules()`, which builds each one's name.
-            modules += (child for child in parent._modules.values() if child is not None)
-        weights = [weight for module in modules for weight in module._parameters.values() if weight is not None]
-        structure = [*modules, *((one.data_ptr(), 0 if one.is_inference() else one._version) for one in weights)]
-        if structure == self._structure and torch.equal(torch.cat(self._probes), self._probed):
-            return
-        watched = [weight for one in packable_backbones(self.model) for weight in encoder_of(one).parameters()]
-        self._probes = [torch.empty(0), *(probe for weight in watched if weight.is_cpu for probe in _edges(weight))]
-        self._copy = shallow_copy(self.model).eval()
-        _apply(self._copy, constant_weights=True)
-        self._structure, self._probed = structure, torch.cat(self._probes)
-
-
-def _edges(weight: Tensor) -> list[Tensor]:
-    weight = weight.detach()
-    return [weight[0], weight[:, 0]] if weight.ndim == 2 else [weight.flatten()]
+            return self._copy(**inputs)
 
 
 def shallow_copy(module: Any) -> Any:

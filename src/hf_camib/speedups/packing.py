@@ -6,7 +6,7 @@ whole sequences end to end, and a mask keeps them apart. A slot is one place in 
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -31,6 +31,13 @@ class Lanes:
         return hidden[None].to(dtype) * (torch.finfo(dtype).min / 2)
 
 
+class _Route(NamedTuple):
+    """How head vectors reach one layout from the other."""
+
+    sources: Tensor  # Where each comes from. Filler repeats a real vector.
+    filler: Tensor  # Which are filler.
+
+
 class Packing:
     """Moves a batch between its padded, packed and lane layouts. `bucket` rounds up the number of packed tokens."""
 
@@ -43,19 +50,18 @@ class Packing:
         self.count, self.width = len(positions), shapes[0][1]
 
         slots = np.array(starts)[sequences] + positions
-        of_slot = np.full((3, sum(self._sizes)), -1)
+        of_slot = np.repeat([[0], [-1], [-1]], sum(self._sizes), axis=1)
         of_slot[:, slots] = np.arange(self.count), sequences, positions
-        of_token = np.full((2, bucket(self.count)), -1)
+        of_token = np.zeros((2, bucket(self.count)), dtype=np.int64)
         of_token[:, : self.count] = slots, np.flatnonzero(mask)
         # Only CUDA has read a temporary array by the time that a non-blocking copy returns.
-        (self._tokens, *in_lanes), (self._slots, places) = (
+        (self._tokens, *in_lanes), (self._slots, self._places), self._empty_slots = (
             torch.from_numpy(table).to(attention_mask.device, non_blocking=attention_mask.is_cuda)
-            for table in (of_slot, of_token)
+            for table in (of_slot, of_token, np.flatnonzero(of_slot[1] < 0))
         )
-        self._places = places.clamp(min=0)
         parts = zip(shapes, *(values.split(self._sizes) for values in in_lanes), strict=True)
         self.groups = [Lanes(sequences.view(shape), positions.view(shape)) for shape, sequences, positions in parts]
-        self._routes: dict[int, tuple[Tensor, Tensor]] = {}
+        self._routes: dict[int, tuple[_Route, _Route]] = {}
 
     def pack(self, padded: Tensor) -> Tensor:
         return padded.flatten(0, 1).index_select(0, self._places)
@@ -70,48 +76,44 @@ class Packing:
         `attention` takes (3, heads, lanes, width, head dim), and returns (heads, lanes, width, head dim).
         """
         dim = projected.shape[1] // (3 * heads)
-        to_lanes, to_tokens = self._route(3 * heads)
-        slots = _gather(projected.reshape(-1, dim), to_lanes, to_tokens, self._slots[:, None])
-        parts = [slots] if len(self.groups) == 1 else slots.view(3 * heads, -1, dim).split(self._sizes, dim=1)
-        outputs = [
-            attention(lanes, part.reshape(3, heads, *lanes.sequences.shape, dim)).flatten(1, 2)
-            for lanes, part in zip(self.groups, parts, strict=True)
-        ]
-        joined = outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
+        slots = _gather(projected.reshape(-1, dim), *self._route(3 * heads))
+        if len(self.groups) == 1:
+            joined = attention(self.groups[0], slots.view(3, heads, -1, self.width, dim))
+        else:
+            parts = zip(self.groups, slots.view(3, heads, -1, dim).split(self._sizes, dim=2), strict=True)
+            outputs = (attention(lanes, part.unflatten(2, lanes.sequences.shape)) for lanes, part in parts)
+            joined = torch.cat([output.flatten(1, 2) for output in outputs], dim=1)
         to_lanes, to_tokens = self._route(heads)
-        return _gather(joined.reshape(-1, dim), to_tokens, to_lanes, self._tokens).view(-1, heads * dim)
+        return _gather(joined.reshape(-1, dim), to_tokens, to_lanes).view(-1, heads * dim)
 
-    def _route(self, heads: int) -> tuple[Tensor, Tensor]:
-        """For head vectors: where (heads, slots) come from in (tokens, heads), and the other way round."""
+    def _route(self, heads: int) -> tuple[_Route, _Route]:
+        """From (tokens, heads) to (heads, slots), and the other way round."""
         if heads not in self._routes:
-            head = torch.arange(heads, device=self._slots.device)
+            head = torch.arange(heads, device=self._slots.device)[:, None]
+            starts = head * len(self._tokens)
+            spare = torch.arange(self.count * heads, len(self._slots) * heads, device=head.device)
             self._routes[heads] = (
-                self._tokens.clamp(min=0) * heads + head[:, None],
-                self._slots.clamp(min=0)[:, None] + head * len(self._tokens),
+                _Route((self._tokens * heads + head).flatten(), (self._empty_slots + starts).flatten()),
+                _Route((self._slots + starts).T.flatten(), spare),
             )
         return self._routes[heads]
 
 
-def _gather(vectors: Tensor, index: Tensor, inverse: Tensor, targets: Tensor) -> Tensor:
-    """`vectors[index]`, flattened. `inverse` says where each vector goes, except where `targets` is -1."""
-    if vectors.requires_grad:
-        return _Gather.apply(vectors, index, inverse, targets)
-    return vectors.index_select(0, index.flatten())
+def _gather(vectors: Tensor, there: _Route, back: _Route) -> Tensor:
+    return _Gather.apply(vectors, there, back) if vectors.requires_grad else vectors.index_select(0, there.sources)
 
 
 class _Gather(torch.autograd.Function):
-    """Filler repeats a real vector but gets no gradient, so the backward pass is a gather too, not a slow scatter."""
+    """Filler gets no gradient, so the backward pass is a gather too, not a slow scatter."""
 
     @staticmethod
-    def forward(context: Any, vectors: Tensor, index: Tensor, inverse: Tensor, targets: Tensor) -> Tensor:
-        context.save_for_backward(inverse, targets)
-        return vectors.index_select(0, index.flatten())
+    def forward(context: Any, vectors: Tensor, there: _Route, back: _Route) -> Tensor:
+        context.back = back
+        return vectors.index_select(0, there.sources)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        inverse, targets = context.saved_tensors
-        moved = gradient.index_select(0, inverse.flatten()).unflatten(0, inverse.shape)
-        return moved.mul_((targets >= 0)[..., None].to(moved.dtype)).flatten(0, 1), None, None, None
+        return gradient.index_select(0, context.back.sources).index_fill_(0, context.back.filler, 0), None, None
 
 
 def _lay_out(lengths: list[int]) -> tuple[list[int], list[tuple[int, int]]]:

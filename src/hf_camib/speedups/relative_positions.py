@@ -31,18 +31,22 @@ def position_layers(attention: Any) -> dict[str, nn.Module]:
 
 
 def project_positions(attention: Any, table: Tensor, reach: int, scale: float) -> Tensor:
-    """(terms, heads, 2 * reach + 1, head dim): what a token multiplies for another that is -reach to reach after it."""
+    """(terms * heads, 2 * reach, head dim): what a token multiplies for another, from `reach` before it onwards."""
     run, places = reachable_rows(
         reach, attention.position_buckets, attention.max_relative_positions, attention.pos_ebd_size, table.device
     )
     reachable = attention.pos_dropout(table[run])
     terms = [
-        layer(reachable).index_select(0, places.flip(0) if term == "c2p" else places)
+        layer(reachable).index_select(0, (places.flip(0) if term == "c2p" else places)[:-1])
         for term, layer in position_layers(attention).items()
     ]
-    return (
-        torch.stack([term.unflatten(1, (attention.num_attention_heads, -1)).transpose(0, 1) for term in terms]) * scale
-    )
+    return torch.cat([term.unflatten(1, (attention.num_attention_heads, -1)).transpose(0, 1) for term in terms]) * scale
+
+
+def offsets_from(positions: Tensor, first: int, count: int) -> Tensor:
+    """The projected positions of `count` offsets, from `first` onwards."""
+    is_whole = count == positions.shape[1]
+    return positions if is_whole else positions.narrow(1, positions.shape[1] // 2 + first, count).contiguous()
 
 
 def position_scores(queries_and_keys: Tensor, positions: Tensor, terms: list[str]) -> Tensor:
@@ -64,12 +68,12 @@ def _by_offset(content: Tensor, vectors: Tensor) -> Tensor:
     Each block of tokens takes one matmul with the vectors that it reaches, read with skewed strides.
     """
     terms, heads, lanes, width, dim = content.shape
-    centre, blocks = vectors.shape[2] // 2, []
+    blocks = []
     for start in range(0, width, _BLOCK):
         size = min(_BLOCK, width - start)
         count = width + size
         tokens = (content if size == width else content[:, :, :, start : start + size]).reshape(terms * heads, -1, dim)
-        reached = vectors.narrow(2, centre - start - size, count).flatten(0, 1).contiguous()
+        reached = offsets_from(vectors, -start - size, count)
         strides = (heads * lanes * size * count, lanes * size * count, size * count, count - 1, 1)
         blocks.append(torch.bmm(tokens, reached.mT).as_strided((terms, heads, lanes, size, width), strides, size))
     return blocks[0] if len(blocks) == 1 else torch.cat(blocks, dim=3)

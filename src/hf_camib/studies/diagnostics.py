@@ -13,6 +13,7 @@ from hf_camib.inference.held_out import with_modalities
 from hf_camib.inference.predictor import Predictor
 from hf_camib.metrics import score
 from hf_camib.runtime.batching import windows
+from hf_camib.speedups import InferenceModel
 from hf_camib.studies.audit import Finding, audit_corpus
 from hf_camib.studies.references import fit_probe, labels_of
 from hf_camib.training.linear_path import sample_of
@@ -64,10 +65,11 @@ def _probes(predictor: Predictor, splits: Splits) -> dict[str, Any]:
 def _disentangled(predictor: Predictor, examples: list[Example]) -> tuple[dict[str, NDArray], NDArray]:
     """Each example's pooled Zc and Zs, and the share of the mask's values in each bin."""
     masks, causal, shortcut, counts = [], [], [], torch.zeros(MASK_BINS)
+    model = InferenceModel(predictor.model)
     with predictor.model.camib.mask_generator.register_forward_hook(lambda module, inputs, mask: masks.append(mask)):
         for window in windows(examples, _BATCH_SIZE):
             batch = predictor.processor(window).to(predictor.model.device)
-            output, mask = predictor.backend(**batch, output_latents=True), masks.pop()
+            output, mask = model(**batch, output_latents=True), masks.pop()
             real = mask[batch["attention_mask"].bool()] if "attention_mask" in batch else mask
             counts += real.cpu().histc(MASK_BINS, 0, 1)
             causal += output.causal.tolist()
