@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from peft import LoraConfig
 from transformers import AutoModelForSequenceClassification, pipeline
 
 from hf_camib import TFCDConfig
@@ -49,6 +50,7 @@ CHANGES = TRAININGS | {
     "one row": lambda detect: key_weight(detect).data[5].fill_(3),
     "one value": lambda detect: key_weight(detect).detach()[5, 5].fill_(300),
     "one column": lambda detect: detect.model.text_model.encoder.rel_embeddings.weight.data[:, 5].fill_(3),
+    "an attribute": lambda detect: setattr(detect.model.camib.fusion.norm, "eps", 10.0),
     "a module": lambda detect: detect.model.head.__setitem__(1, torch.nn.Tanh()),
 }
 
@@ -69,6 +71,20 @@ def test_a_calibration_lapses_with_its_weights(change):
     assert probabilities(detect) != pytest.approx(plain_probabilities(detect), abs=1e-3)
     TRAININGS[change](detect)
     assert probabilities(detect) == pytest.approx(plain_probabilities(detect), abs=1e-5)
+
+
+def test_answers_follow_a_switch_of_adapters():
+    torch.manual_seed(0)
+    model = AutoModelForSequenceClassification.from_config(tiny.text_config("bert"))
+    model.add_adapter(LoraConfig(target_modules=["query", "value"], init_lora_weights=False))
+    tasks = ("multimodal-sentiment", "text-classification")
+    detect, stock = (pipeline(task, model=model.eval(), tokenizer=tiny.tokenizer()) for task in tasks)
+    seen = []
+    for switch in (model.enable_adapters, model.disable_adapters, model.enable_adapters):
+        switch()
+        seen.append(detect("a good day")[0]["score"])
+        assert seen[-1] == pytest.approx(stock("a good day")[0]["score"], abs=1e-5)
+    assert seen[0] != pytest.approx(seen[1], abs=1e-3)
 
 
 def test_a_change_of_dtype_or_a_copy_keeps_the_answers_and_the_calibration():

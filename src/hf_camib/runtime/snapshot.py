@@ -1,6 +1,8 @@
 """Tells whether a model has changed, for a small part of what it costs to read its weights."""
 
 from collections import defaultdict
+from itertools import chain
+from operator import is_
 
 import torch
 from torch import Tensor, nn
@@ -9,15 +11,19 @@ _TABLE_ROWS = 512  # How many of an embedding's rows are watched.
 
 
 class Snapshot:
-    """A model's modules and weights at one moment.
+    """A model's modules, their attributes and their weights, at one moment.
 
     Fused optimisers and edits through `.data` do not touch a weight's version counter, so one value of each column is
     watched too, and on a CPU one of each row.
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        self._structure = _structure(model)
+        holders = ((vars(one), one._modules, one._parameters, one._buffers) for one in model.modules())
+        self._live_members = [holder.values() for holder in chain.from_iterable(holders)]
+        self._members = list(chain.from_iterable(self._live_members))
+        self._weights = list(model.parameters())
+        self._versioned = [weight for weight in self._weights if not weight.is_inference()]
+        self._stamps = self._stamp()
         probes: dict[object, list[Tensor]] = defaultdict(list)
         for module in model.modules():
             for weight in module.parameters(recurse=False):
@@ -27,16 +33,16 @@ class Snapshot:
         self._probed = [(views, torch.cat(views)) for views in probes.values()]
 
     def is_current(self) -> bool:
-        is_same = _structure(self._model) == self._structure
-        return is_same and all(torch.equal(torch.cat(views), values) for views, values in self._probed)
+        members = list(chain.from_iterable(self._live_members))
+        return (
+            len(members) == len(self._members)
+            and all(map(is_, members, self._members))
+            and self._stamp() == self._stamps
+            and all(torch.equal(torch.cat(views), values) for views, values in self._probed)
+        )
 
-
-def _structure(model: nn.Module) -> list[object]:
-    modules = [model]
-    for parent in modules:  # Quicker than `modules()`, which builds each one's name.
-        modules += [child for child in parent._modules.values() if child is not None]
-    weights = [weight for module in modules for weight in module._parameters.values() if weight is not None]
-    return modules + [(one.data_ptr(), 0 if one.is_inference() else one._version) for one in weights]
+    def _stamp(self) -> list[int]:
+        return [weight.data_ptr() for weight in self._weights] + [weight._version for weight in self._versioned]
 
 
 def _probes(weight: Tensor, is_table: bool) -> list[Tensor]:
