@@ -47,33 +47,30 @@ def shared_data():
     return folder
 
 
-@pytest.fixture(scope="session")
-def backbone(tmp_path_factory):
-    """A folder with a tiny untrained DeBERTa and its tokenizer, which knows the generated rows' words."""
+def save_backbone(folder, words):
     from transformers import set_seed
 
     from hf_camib.training.small_backbone import save_small_backbone
+
+    set_seed(0)  # Or its weights would depend on which tests had run before.
+    save_small_backbone(folder, words, hidden_size=16)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def backbone(tmp_path_factory):
+    """A folder with a tiny untrained DeBERTa and its tokenizer, which knows the generated rows' words."""
     from tests import tiny
     from tests.data import layouts
 
-    folder = tmp_path_factory.mktemp("backbones") / "tiny-deberta"
-    set_seed(0)  # Or its weights would depend on which tests had run before.
-    save_small_backbone(folder, [*tiny.WORDS, *layouts.PIECES], hidden_size=16)
-    return folder
+    return save_backbone(tmp_path_factory.mktemp("backbones") / "tiny-deberta", [*tiny.WORDS, *layouts.PIECES])
 
 
 @pytest.fixture(scope="session")
 def english_backbone(shared_data, tmp_path_factory):
     """The same with the commonest words of real speech, since a run refuses text that its backbone cannot read."""
-    from transformers import set_seed
-
-    from hf_camib.training.small_backbone import save_small_backbone
-
-    folder, speech = tmp_path_factory.mktemp("backbones"), (shared_data / "mosi" / "label.csv").read_text()
-    words = Counter(re.findall(r"[a-z']+", speech.lower()))
-    set_seed(0)  # Or its weights would depend on which tests had run before.
-    save_small_backbone(folder, dict(words.most_common(1500)), hidden_size=16)
-    return folder
+    words = Counter(re.findall(r"[a-z']+", (shared_data / "mosi" / "label.csv").read_text().lower()))
+    return save_backbone(tmp_path_factory.mktemp("backbones"), dict(words.most_common(1500)))
 
 
 @pytest.fixture(scope="session")

@@ -172,7 +172,6 @@ def test_split_writes_a_data_set_that_trains(reviews, quick, tmp_path, capsys):
         ("train --dataset {reviews} --patience -1", "from 0 up"),
         ("train --dataset {reviews} --prediction_loss_only", "needs its validation metrics"),
         ("train --dataset {reviews} --metric_for_best_model acc", "Choose from: loss, accuracy"),
-        ("train --dataset {reviews} --metric_for_best_model loss_breir", "loss_brier"),
         ("train --dataset {reviews} --resume_from_checkpoint true", "repeat its command"),
         ("train --dataset {reviews} --report_to wanbd", "needs that package"),
         ("train --dataset {reviews} --text_backbone {backbone} --label_smoothing_factor 0.1", "its own loss"),

@@ -107,6 +107,14 @@ def test_a_modality_that_some_rows_lack(flags, modalities, rows, quick, tmp_path
     assert flags or "45 of 60 rows have visual input, so it is left out" in said.text
 
 
+@pytest.mark.parametrize("flags", ["loss_breir", "loss_visual_task", "loss_alignment --variant no_iv"])
+def test_a_loss_that_the_model_lacks_cannot_choose_the_epoch(flags, reviews, quick):
+    arguments = ["train", "--dataset", reviews, *quick, "--dry_run", "--metric_for_best_model"]
+    with pytest.raises(SystemExit, match=r"losses: .*loss_brier, loss_causal.*loss_text_task"):
+        command(*arguments, *flags.split())
+    command(*arguments, "eval_loss_alignment")
+
+
 def test_balanced_classes_get_equal_total_weight(quick, tmp_path):
     rows = [row | {"label": int(number % 5 == 0)} for number, row in enumerate(tiny.examples(100, ()))]
     command(

@@ -89,7 +89,6 @@ _NOT_THE_EXPERIMENT = re.compile(
     r"|logging_.*|save_.*|resume_from_checkpoint|dataloader_num_workers|bundle_extractors"
 )
 _MIN_WEIGHTS_FOR_BF16 = 2_000_000  # On a CPU, a smaller backbone gains less than the casts cost.
-_LOSS_TERM = re.compile(r"loss(_(causal|alignment|uniform|shortcut|intervention|\w+_task|\w+_kl))?")
 _BATCH_FLAGS = ("batch_size", "per_device_train_batch_size", "per_device_eval_batch_size")
 _RANGES = SETTING_RANGES | {
     "num_train_epochs": ranges.POSITIVE,
@@ -148,7 +147,7 @@ class Settings:
     def training_arguments(self, corpus: Corpus, checkpoint_dir: Path) -> TrainingArguments:
         metrics = _validation_metrics(corpus)
         chosen = str(self.values.get("metric_for_best_model") or metrics[0]).removeprefix("eval_")
-        if chosen not in metrics and not _LOSS_TERM.fullmatch(chosen):
+        if chosen not in metrics and chosen.partition("_")[0] != "loss":  # Only the model knows its loss terms.
             raise InputError(
                 f"Unknown --metric_for_best_model {chosen}. Choose from: loss, {', '.join(sorted(metrics))}."
             )

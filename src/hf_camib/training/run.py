@@ -16,7 +16,7 @@ from hf_camib.data.corpus import Corpus
 from hf_camib.data.loading import load_corpus
 from hf_camib.data.manifest import SPLIT_FILE
 from hf_camib.data.tables import write_records
-from hf_camib.example import MEDIA
+from hf_camib.example import MEDIA, Example
 from hf_camib.hub import saving
 from hf_camib.hub.cards import strip_folders
 from hf_camib.inference.held_out import manifest_for
@@ -27,6 +27,7 @@ from hf_camib.runtime.atomic import staging_for
 from hf_camib.runtime.batching import windows
 from hf_camib.runtime.errors import InputError
 from hf_camib.runtime.logging import is_main_process, logger
+from hf_camib.speedups import InferenceModel
 from hf_camib.training.arguments import TEXT_FLAGS, Settings
 from hf_camib.training.building import build
 from hf_camib.training.callbacks import (
@@ -106,12 +107,23 @@ def prepare(settings: Settings, corpus: Corpus | None = None) -> Run:
     logger.info(f"The model reads {', '.join(plan.modalities)}{' alone' * (len(plan.modalities) == 1)}.")
     set_seed(arguments.seed)
     task = settings.inputs.task or corpus.task
-    model, processor = build(settings, _with_blank_features(plan) if is_dry else plan, corpus.labels, task, checkpoint)
+    readable = _with_blank_features(plan) if is_dry else plan
+    model, processor = build(settings, readable, corpus.labels, task, checkpoint)
+    _check_loss_term(str(arguments.metric_for_best_model), model, processor, readable.splits["train"][0])
     if precision := settings.default_precision(arguments.device, model.text_model):
         arguments.mixed_precision, arguments.bf16, arguments.fp16 = precision, precision == "bf16", precision == "fp16"
     if model.config.linear_path:
         _choose_epoch_beside_a_linear_path(settings, arguments, len(plan.splits["validation"]))
     return Run(settings, folder, arguments, corpus, plan, Predictor(model, processor, across_processes=True))
+
+
+def _check_loss_term(metric: str, model: Any, processor: Any, example: Example) -> None:
+    """The stock loop would miss the term only after the first epoch."""
+    if (metric := metric.removeprefix("eval_")).startswith("loss_"):
+        terms = InferenceModel(model)(**processor([example]).to(model.device)).loss_terms.keys() - {"total"}
+        names = sorted(f"loss_{term}" for term in terms | (set() if model.config.label_range else {"brier"}))
+        if metric not in names:
+            raise InputError(f"Unknown --metric_for_best_model {metric}. This model's losses: {', '.join(names)}.")
 
 
 def _choose_epoch_beside_a_linear_path(settings: Settings, arguments: TrainingArguments, rows: int) -> None:
