@@ -8,6 +8,7 @@ from peft import LoraConfig
 from transformers import AutoModelForSequenceClassification, pipeline
 
 from hf_camib import TFCDConfig
+from hf_camib.export import checked
 from tests import tiny
 from tests.speedups.test_application import WIDE
 from tests.speedups.test_onednn import operators_of
@@ -94,6 +95,40 @@ def test_a_change_of_dtype_or_a_copy_keeps_the_answers_and_the_calibration():
     assert probabilities(copy.deepcopy(detect), debias=True) == expected
     detect.model.double()
     assert probabilities(detect, debias=True) == expected
+
+
+def test_a_copy_drops_its_calibration_when_it_is_trained(tmp_path):
+    detect = new_pipeline()
+    detect.calibrate(ROWS, FIXED)
+    detect.save_pretrained(tmp_path)
+    loaded = pipeline("multimodal-sarcasm", model=str(tmp_path))
+    probabilities(loaded, debias=True)
+    copied = copy.deepcopy(loaded)
+    fused_step(copied, copied.model)
+    assert probabilities(copied) == pytest.approx(plain_probabilities(copied), abs=1e-5)
+
+
+def test_a_graph_is_made_once_while_the_answers_cannot_change(monkeypatch):
+    made, write_graph = [], checked.write_graph
+    monkeypatch.setattr(checked, "write_graph", lambda *given: made.append(write_graph(*given)))
+    detect = new_pipeline(backend="onnx")
+    for step in (detect.model.train, detect.model.eval, *[lambda: detect.calibrate(ROWS, FIXED)] * 2):
+        step()
+        probabilities(detect)
+    assert len(made) == 1
+
+
+def test_a_nan_in_an_unused_weight_is_no_change():
+    detect = new_pipeline()
+    detect.model.get_input_embeddings().weight.data[-1] = torch.nan
+    first, second = (operators_of(lambda: probabilities(detect)) for _ in range(2))
+    assert "aten::flip" in first and "aten::flip" not in second  # The positions are projected once.
+
+
+def test_a_pipeline_leaves_a_models_own_hidden_states_as_they_were():
+    model = AutoModelForSequenceClassification.from_config(tiny.text_config("bert", output_hidden_states=True))
+    pipeline("multimodal-sentiment", model=model, tokenizer=tiny.tokenizer())("good")
+    assert len(model(**tiny.tokenizer()("good", return_tensors="pt")).hidden_states) == 3
 
 
 def test_unchanged_weights_are_not_sampled_again():

@@ -17,7 +17,7 @@ class Backend:
 
     def __init__(self, model: Any, processor: CamibProcessor, runtime: str | None = None) -> None:
         self.model, self.processor, self.runtime = model, processor, runtime
-        self.version = 0  # Rises with each change to the model.
+        self.version = object()  # Another one after each change to the model, and in a copy.
         self._lock = Lock()
         self._snapshot: Snapshot | None = None
         self._graph = GraphBackend(model, processor, runtime)
@@ -32,7 +32,7 @@ class Backend:
                 return
             self._graph = GraphBackend(self.model, self.processor, self.runtime)
             self._torch, self._snapshot = InferenceModel(self.model), Snapshot(self.model)
-            self.version += 1
+            self.version = object()
 
     def __call__(self, precision: str | None = None, /, **inputs: Any) -> Any:
         if needs_graph(self.model, self.runtime, precision):

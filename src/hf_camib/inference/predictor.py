@@ -126,7 +126,7 @@ class Predictor:
         return self._calibration()
 
     def _calibration(self) -> Calibration | None:
-        """The same, for the weights as the backend last saw them. Reading them costs a tenth of a sentence's time."""
+        """The calibration for the weights as the backend last saw them, with no new look at them."""
         config, (key, calibration) = self.model.config, self._parsed
         described = getattr(config, "tfcd", None)
         if key == (now := (self._backend.version, described, getattr(config, "weights_fingerprint", None))):

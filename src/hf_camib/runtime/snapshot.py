@@ -1,13 +1,14 @@
 """Tells whether a model has changed, for a small part of what it costs to read its weights."""
 
 from collections import defaultdict
-from itertools import chain
+from collections.abc import Iterable
 from operator import is_
 
 import torch
 from torch import Tensor, nn
 
 _TABLE_ROWS = 512  # How many of an embedding's rows are watched.
+_IRRELEVANT = frozenset({"training", "manifest"})  # Attributes that change no prediction.
 
 
 class Snapshot:
@@ -18,38 +19,51 @@ class Snapshot:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        holders = ((vars(one), one._modules, one._parameters, one._buffers) for one in model.modules())
-        self._live_members = [holder.values() for holder in chain.from_iterable(holders)]
-        self._members = list(chain.from_iterable(self._live_members))
-        self._weights = list(model.parameters())
-        self._versioned = [weight for weight in self._weights if not weight.is_inference()]
-        self._stamps = self._stamp()
-        probes: dict[object, list[Tensor]] = defaultdict(list)
-        for module in model.modules():
-            for weight in module.parameters(recurse=False):
-                is_readable = type(weight) is nn.Parameter and not weight.is_meta  # Neither quantised nor offloaded.
-                if is_readable and weight.numel():
-                    probes[weight.device, weight.dtype] += _probes(weight.detach(), isinstance(module, nn.Embedding))
-        self._probed = [(views, torch.cat(views)) for views in probes.values()]
+        self._modules = list(model.modules())
+        self._members, self._stamps = self._structure()
+        readable = [(one, weight) for one in self._modules for weight in one.parameters(False) if _is_readable(weight)]
+        on_cpu = [(module, weight) for module, weight in readable if weight.is_cpu]
+        columns = [_column(weight, isinstance(module, nn.Embedding)) for module, weight in on_cpu if weight.ndim > 1]
+        self._cpu_probes = _by_kind([*(_row(weight) for _, weight in on_cpu), *columns])
+        # Views of these would keep a GPU's memory after the model has left it.
+        self._elsewhere = [weight for _, weight in readable if not weight.is_cpu]
+        self._values = self._probe()
 
     def is_current(self) -> bool:
-        members = list(chain.from_iterable(self._live_members))
-        return (
-            len(members) == len(self._members)
-            and all(map(is_, members, self._members))
-            and self._stamp() == self._stamps
-            and all(torch.equal(torch.cat(views), values) for views, values in self._probed)
-        )
+        members, stamps = self._structure()
+        is_same = len(members) == len(self._members) and all(map(is_, members, self._members))
+        return is_same and stamps == self._stamps and self._probe() == self._values
 
-    def _stamp(self) -> list[int]:
-        return [weight.data_ptr() for weight in self._weights] + [weight._version for weight in self._versioned]
+    def _structure(self) -> tuple[list[object], list[tuple[int, int]]]:
+        modules = self._modules
+        members = [value for one in modules for name, value in vars(one).items() if name not in _IRRELEVANT]
+        members += [child for one in modules for child in one._modules.values()]
+        weights = [weight for one in modules for weight in one._parameters.values() if weight is not None]
+        return members, [(one.data_ptr(), 0 if one.is_inference() else one._version) for one in weights]
+
+    def _probe(self) -> list[bytes]:
+        """As bytes, so that a NaN equals itself."""
+        groups = [*self._cpu_probes, *_by_kind(map(_row, self._elsewhere))]
+        return [torch.cat(group).cpu().view(torch.uint8).numpy().tobytes() for group in groups]
 
 
-def _probes(weight: Tensor, is_table: bool) -> list[Tensor]:
-    if weight.ndim < 2:
-        return [weight.flatten()]
-    weight = weight.flatten(1)
-    row = weight[len(weight) // 2]  # A table's first row is padding, which is never trained.
-    if not weight.is_cpu:  # Each strided read would be a kernel of its own.
-        return [row]
-    return [row, weight[:: max(len(weight) // _TABLE_ROWS, 1) if is_table else 1, 0]]
+def _is_readable(weight: Tensor) -> bool:
+    """Neither quantised nor offloaded."""
+    return type(weight) is nn.Parameter and not weight.is_meta and weight.numel() > 0
+
+
+def _row(weight: Tensor) -> Tensor:
+    """The middle one, since a table's first is padding, which is never trained. A vector is its own row."""
+    return (weight.detach()[len(weight) // 2] if weight.ndim > 1 else weight.detach()).flatten()
+
+
+def _column(weight: Tensor, is_table: bool) -> Tensor:
+    step = max(len(weight) // _TABLE_ROWS, 1) if is_table else 1
+    return weight.detach().flatten(1)[::step, 0]
+
+
+def _by_kind(probes: Iterable[Tensor]) -> list[list[Tensor]]:
+    groups = defaultdict(list)
+    for probe in probes:
+        groups[probe.device, probe.dtype].append(probe)
+    return list(groups.values())

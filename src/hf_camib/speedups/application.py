@@ -67,8 +67,11 @@ class InferenceModel:
 
     @torch.no_grad()
     def __call__(self, **inputs: Any) -> Any:
+        # To collect these, transformers would add hooks to the model's layers, and tell only the copy that it had.
+        config = self._copy.config.get_text_config()
+        unwanted = {name: False for name in ("output_hidden_states", "output_attentions") if getattr(config, name)}
         with without_cudnn_attention():
-            return self._copy(**inputs)
+            return self._copy(**unwanted | inputs)
 
 
 def shallow_copy(module: Any) -> Any:

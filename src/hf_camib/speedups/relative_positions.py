@@ -45,7 +45,7 @@ def project_positions(attention: Any, table: Tensor, reach: int, scale: float) -
 
 def offsets_from(positions: Tensor, first: int, count: int) -> Tensor:
     """The projected positions of `count` offsets, from `first` onwards."""
-    is_whole = count == positions.shape[1]
+    is_whole = count == positions.shape[1]  # Only one run of that length fits.
     return positions if is_whole else positions.narrow(1, positions.shape[1] // 2 + first, count).contiguous()
 
 

@@ -178,7 +178,7 @@ class _DebertaPass(_BertPass):
         positions = self._cached((block, reach), lambda: project_positions(block, table, reach, scale))
         if width > _WIDEST_KEPT:
             return positions
-        return self._cached((block, width), lambda: offsets_from(positions, -width, 2 * width))
+        return self._cached((block, reach, width), lambda: offsets_from(positions, -width, 2 * width))
 
 
 class _ModernBertPass(_Pass):

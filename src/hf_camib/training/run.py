@@ -123,7 +123,9 @@ def _check_loss_term(metric: str, model: Any, processor: Any, example: Example) 
         terms = InferenceModel(model)(**processor([example]).to(model.device)).loss_terms.keys() - {"total"}
         names = sorted(f"loss_{term}" for term in terms | (set() if model.config.label_range else {"brier"}))
         if metric not in names:
-            raise InputError(f"Unknown --metric_for_best_model {metric}. This model's losses: {', '.join(names)}.")
+            raise InputError(
+                f"Unknown --metric_for_best_model {metric}. This model's losses: loss, {', '.join(names)}."
+            )
 
 
 def _choose_epoch_beside_a_linear_path(settings: Settings, arguments: TrainingArguments, rows: int) -> None:
