@@ -15,6 +15,8 @@ import numpy as np
 from accuracy import FOLDS, MINILM, SEEDS, Flags, ravdess_rows, write_table
 from numpy.typing import NDArray
 from scipy import stats
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import f1_score, roc_auc_score
 from tfcd_draws import corrections_for, new_domain, texts_of
 from transformers import TrainerCallback
 
@@ -33,8 +35,8 @@ from hf_camib.training.folder import RESULTS_FILE
 from hf_camib.training.intervals import paired_bootstrap
 from hf_camib.training.run import fit, prepare, train
 
-MOSI = MINILM | {"num_train_epochs": 3, "learning_rate": 2e-4, "patience": 0, "bf16": True, "label_range": [-3, 3]}
-MMSD = MINILM | {"dataset": "mmsd2", "num_train_epochs": 2, "learning_rate": 1e-4, "batch_size": 32, "bf16": True}
+MOSI = MINILM | {"num_train_epochs": 3, "learning_rate": 2e-4, "patience": 0, "label_range": [-3, 3]}
+MMSD = MINILM | {"dataset": "mmsd2", "num_train_epochs": 2, "learning_rate": 1e-4, "batch_size": 32}
 QUIET = {"save_strategy": "no", "overwrite": True, "disable_tqdm": True}
 WORDS, WORD_AGREES = {1: "monday", -1: "thursday"}, 0.9
 PLEASANT, SEX_AGREES = ("neutral", "calm", "happy", "surprised"), 0.95
@@ -222,9 +224,33 @@ def tweet_model_outputs(
     return StoredOutputs(SARCASM_CLASSES, **{name: np.array(value) for name, value in arrays.items()})
 
 
+def what_limits_the_gain(stored: StoredOutputs, seed: int) -> dict[str, float]:
+    """The model's lean and ranking on a new domain, and what a logistic fit and the best possible threshold gain."""
+
+    def margins(rows: StoredOutputs) -> NDArray:
+        return np.diff(rows.outputs)
+
+    def gain(rows: StoredOutputs, predicted: NDArray) -> float:
+        before, after = (f1_score(rows.targets, one, average="macro") for one in (margins(rows) > 0, predicted))
+        return after - before
+
+    (draws,) = new_domain(stored, CALIBRATION_ROWS, DRAWS, seed).values()
+    fits = [LogisticRegression(class_weight="balanced").fit(margins(rows), rows.targets) for rows, _ in draws]
+    return {
+        "predicted sarcastic": np.mean(margins(stored) > 0),
+        "truly sarcastic": stored.targets.mean(),
+        "area under the ROC curve": roc_auc_score(stored.targets, margins(stored)),
+        "logistic fit": np.mean(
+            [gain(rest, fit.predict(margins(rest))) for fit, (_, rest) in zip(fits, draws, strict=True)]
+        ),
+        "best threshold": max(gain(stored, margins(stored) > one) for one in margins(stored)),
+    }
+
+
 def other_domain(data: Path, out: Path, rows: Flags) -> Iterator[list[str]]:
     """Macro F1 has no value for each row, so these intervals are of the seeds alone."""
-    remedies = {"none": CAMIB, "no_offsets": TFCD, "shrunk": "`calibrate`, with its offsets", "threshold": REWEIGHTED}
+    remedies = {"none": CAMIB, "no_offsets": TFCD, "no_words": "With offsets for classes alone"}
+    remedies |= {"shrunk": "`calibrate`", "threshold": REWEIGHTED}
     found = np.zeros((1 + len(remedies), len(PARTS), len(SEEDS)))  # The first line is `plain`.
     tweets = {"dataset": "mmsd2", "data_dir": str(data / "mmsd2")}
     for seed, (variant, lines) in product(SEEDS, {"plain": [(0, "none")], "camib": [*enumerate(remedies, 1)]}.items()):
@@ -236,8 +262,10 @@ def other_domain(data: Path, out: Path, rows: Flags) -> Iterator[list[str]]:
         for fitted, rest in draws:
             corrections = corrections_for(fitted)
             for (line, name), (part, stored) in product(lines, enumerate((rest, home))):
-                outputs = corrections[name].debias(stored.outputs, stored.word_outputs)
+                outputs = stored.debiased(corrections[name])
                 found[line, part, seed] += 100 * score(outputs, stored.targets, stored.labels)["f1_macro"] / DRAWS
+    limits = [what_limits_the_gain(tweet_model_outputs(data, out, seed, "camib", rows), seed) for seed in SEEDS]
+    print({name: round(100 * float(np.mean([one[name] for one in limits])), 1) for name in limits[0]})
     for name, scores, changes in zip([NONE, *remedies.values()], found, found - found[1], strict=True):
         margins = stats.t.ppf(0.975, len(SEEDS) - 1) * stats.sem(changes, axis=1)
         parts = zip(scores, changes.mean(1), margins, strict=True)

@@ -26,6 +26,7 @@ SIZES = (229, 69)  # The validation rows of MOSI and of a MUStARD fold.
 PAPER = TFCDConfig(method="fixed", alpha=0.6, beta=0.4)
 ROWS = {name: TITLES[name] for name in ("fixed", "grid", "threshold")} | {
     "no_offsets": "Shrunk fit, no offsets",
+    "no_words": "Shrunk fit, no word offsets",
     "shrunk": TITLES["shrunk"],
 }
 
@@ -46,13 +47,14 @@ def texts_of(splits: Iterable[Any]) -> list[dict[str, Any]]:
 
 def corrections_for(fitted: StoredOutputs) -> dict[str, Correction]:
     no_offsets = fit_corrections(fitted, replace(PAPER, offsets=False))["shrunk"]
-    return fit_corrections(fitted, PAPER) | {"no_offsets": no_offsets}
+    corrections = fit_corrections(fitted, PAPER)
+    return corrections | {"no_offsets": no_offsets, "no_words": replace(corrections["shrunk"], word_keys="")}
 
 
 def scores(fitted: StoredOutputs, scored: StoredOutputs, metric: str) -> list[float]:
     """100 times the metric with no debiasing, and then with each of `ROWS`."""
     corrections = corrections_for(fitted)
-    outputs = (corrections[name].debias(scored.outputs, scored.word_outputs) for name in ("none", *ROWS))
+    outputs = (scored.debiased(corrections[name]) for name in ("none", *ROWS))
     return [100 * score(one, scored.targets, scored.labels)[metric] for one in outputs]
 
 

@@ -109,7 +109,9 @@ def test_the_explained_terms_give_the_score_with_or_without_other_modalities():
         terms = {name: np.array(value) for name, value in answer["explanation"].items()}
         logits = terms["logits"] - terms["alpha"] * terms["label_bias"] - terms["beta"] * terms["word_bias"]
         logits += terms["shift"] if terms["shift"].size else 0
-        assert answer["score"] == pytest.approx(softmax(logits / terms["temperature"]).max(), abs=1e-6)
+        assert answer["score"] == pytest.approx(
+            softmax(logits / terms["temperature"] + terms["word_offset"]).max(), abs=1e-6
+        )
         temperatures.add(float(terms["temperature"]))
     assert len(temperatures) == 2
 

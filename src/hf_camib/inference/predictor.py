@@ -28,6 +28,7 @@ from hf_camib.runtime.errors import InputError, loading
 from hf_camib.runtime.logging import logger
 from hf_camib.runtime.processes import map_across_processes
 from hf_camib.tfcd import TFCD, Calibration, CalibrationReport, TextClassifier, TFCDConfig
+from hf_camib.tfcd.calibration import texts_of
 from hf_camib.tfcd.masking import is_text_only
 from hf_camib.tfcd.wrapper import PLAIN_MASK
 
@@ -252,6 +253,8 @@ class Predictor:
                 }
                 if self.processor.tokenizer is not None:
                     prediction.tfcd_terms["word_bias"] = debiased.word_outputs[at].tolist()
+                    texts = texts_of([calibration.without_shortcuts(examples[at])])
+                    prediction.tfcd_terms["word_offset"] = correction.word_offsets(texts)[0].tolist()
                     prediction.tfcd_terms["masked_text"] = " ".join(words_of(debiased.counterfactuals[at]))
         return predictions
 

@@ -42,7 +42,7 @@ def ablate_tfcd(predictor: Predictor, splits: Splits, config: TFCDConfig) -> dic
 
 
 def _score(correction: Correction, stored: StoredOutputs) -> dict[str, float]:
-    return score(correction.debias(stored.outputs, stored.word_outputs), stored.targets, stored.labels)
+    return score(stored.debiased(correction), stored.targets, stored.labels)
 
 
 def _headline(correction: Correction, stored: StoredOutputs) -> float:

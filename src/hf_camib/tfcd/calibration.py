@@ -1,7 +1,7 @@
 """What calibration learns: the subtraction of section 4.2, the report on it, and the form that a checkpoint stores."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from io import StringIO
 from pathlib import Path
@@ -10,11 +10,12 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from hf_camib.example import Example, Labels
+from hf_camib.example import Example, Labels, words_of
 from hf_camib.metrics import score
 from hf_camib.runtime.atomic import staging_for
 from hf_camib.runtime.errors import InputError, loading
 from hf_camib.tfcd.masking import Masker, Model, is_text_only, run_distinct
+from hf_camib.tfcd.word_offsets import word_offsets
 
 CALIBRATION_FILE = "tfcd.json"
 TITLES = {
@@ -40,6 +41,10 @@ class StoredOutputs:
     raw_outputs: NDArray | None = None  # With shortcut words left in, if any are named. The others lack them.
     text_outputs: NDArray | None = None  # From the text alone.
     text_only: NDArray | None = None  # (rows,) whether the row had no other modality.
+    texts: NDArray | None = None  # (rows,) without shortcut words.
+
+    def debiased(self, correction: "Correction") -> NDArray:
+        return correction.debias(self.outputs, self.word_outputs, self.texts)
 
     def take(self, rows: ArrayLike) -> "StoredOutputs":
         """The same for the rows with these indices."""
@@ -49,7 +54,7 @@ class StoredOutputs:
 
 @dataclass(frozen=True, kw_only=True)
 class Correction:
-    """Eq. 6: `(outputs - alpha * label_bias - beta * word_outputs + shift) / temperature`."""
+    """Eq. 6: `(outputs - alpha * label_bias - beta * word_outputs + shift) / temperature + word offsets`."""
 
     label_bias: tuple[float, ...]  # The model's mean output when it sees nothing.
     alpha: float = 0.0
@@ -57,13 +62,18 @@ class Correction:
     temperature: float = 1.0
     shift: tuple[float, ...] = ()  # An offset for each output, if any.
     midpoint: float | None = None  # Of the label scale, for scores.
+    word_keys: str = field(default="", repr=False)  # The words that have offsets, if any.
+    word_weights: tuple[float, ...] = field(default=(), repr=False)
 
     @property
     def needs_word_pass(self) -> bool:
         return self.beta != 0
 
-    def debias(self, outputs: ArrayLike, word_outputs: ArrayLike | None = None) -> NDArray:
-        """Correct (rows, width) outputs, given those of the rows' counterfactuals if `needs_word_pass`."""
+    def debias(self, outputs: ArrayLike, word_outputs: ArrayLike | None = None, texts: Any = None) -> NDArray:
+        """Correct (rows, width) outputs, given those of the rows' counterfactuals if `needs_word_pass`.
+
+        Without the rows' `texts`, any word offsets are left out. They average zero, so the rest holds without them.
+        """
         outputs = np.asarray(outputs, dtype=np.float64)
         if outputs.shape[-1:] != (len(self.label_bias),):
             raise InputError(
@@ -77,7 +87,13 @@ class Correction:
             debiased -= self.beta * self._lean(word_outputs)
         if self.shift:
             debiased += self.shift
-        return debiased / self.temperature
+        debiased /= self.temperature
+        return debiased + self.word_offsets(texts) if self.word_keys and texts is not None else debiased
+
+    def word_offsets(self, texts: Collection[str]) -> NDArray:
+        if not self.word_keys:
+            return np.zeros((len(texts), len(self.label_bias)))
+        return word_offsets(texts, self.word_keys, self.word_weights)
 
     def _lean(self, outputs: ArrayLike) -> NDArray:
         """How far outputs lie from no opinion, which is equal logits or the middle of the scale."""
@@ -99,7 +115,7 @@ class CalibrationReport:
     @classmethod
     def measure(cls, method: str, corrections: dict[str, Correction], stored: StoredOutputs) -> Self:
         metrics = {
-            name: score(correction.debias(stored.outputs, stored.word_outputs), stored.targets, stored.labels)
+            name: score(stored.debiased(correction), stored.targets, stored.labels)
             for name, correction in corrections.items()
         }
         if stored.raw_outputs is not None:
@@ -140,6 +156,8 @@ class CalibrationReport:
         if shift := self.corrections[self.method].shift:
             offsets = zip(self.labels.names or ["the score"], shift, strict=True)
             notes.append(f"Offsets for the model's lean: {', '.join(f'{name} {by:+.2f}' for name, by in offsets)}")
+        if keys := self.corrections[self.method].word_keys:
+            notes.append(f"Offsets for its lean on {len(keys.split())} common words")
         text = StringIO()
         Console(file=text, width=120, color_system=None, force_jupyter=False).print(table)
         heading = f"TFCD on {self.rows:,} {rows}, {self.masked_share:.0%} with a word to mask"
@@ -170,14 +188,15 @@ class Calibration(Masker, Correction):
         counterfactuals = list(map(self.counterfactual, cleaned)) if word_pass else []
         raw, outputs, word = run_distinct(model, examples, self.interventions(cleaned), counterfactuals)
         word_outputs = word if word_pass else None
-        debiased = self.debias_rows(self.marginal(outputs), word_outputs, text_only)
+        debiased = self.debias_rows(self.marginal(outputs), word_outputs, text_only, texts_of(cleaned))
         return Debiased(debiased, raw, counterfactuals or None, word_outputs)
 
-    def debias_rows(self, outputs: NDArray, word_outputs: NDArray | None, text_only: ArrayLike | None) -> NDArray:
+    def debias_rows(self, outputs: NDArray, word_outputs: NDArray | None, text_only: Any, texts: Any) -> NDArray:
         """`debias`, with the correction for text alone on the rows that `text_only` marks."""
         debiased = np.array(outputs, dtype=np.float64)
         for correction, rows in self._corrections(np.broadcast_to(np.array(text_only, dtype=bool), len(outputs))):
-            debiased[rows] = correction.debias(outputs[rows], None if word_outputs is None else word_outputs[rows])
+            own_word_outputs = None if word_outputs is None else word_outputs[rows]
+            debiased[rows] = correction.debias(outputs[rows], own_word_outputs, texts[rows])
         return debiased
 
     def _corrections(self, text_only: NDArray) -> list[tuple[Correction, NDArray]]:
@@ -214,6 +233,10 @@ class Calibration(Masker, Correction):
                 **hub_options,
             )
             return None if path is None else cls.from_dict(json.loads(Path(path).read_bytes()))
+
+
+def texts_of(examples: Sequence[Example]) -> NDArray:
+    return np.array([" ".join(words_of(example)) for example in examples], dtype=object)
 
 
 def _with_tuples(saved: Mapping[str, Any]) -> dict[str, Any]:

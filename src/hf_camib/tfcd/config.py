@@ -22,7 +22,7 @@ class TFCDConfig:
         beta: The weight of the word bias, for "fixed".
         label_bias: Whether to subtract the label bias (the paper's Table 4).
         word_bias: Whether to subtract the word bias (Table 4).
-        offsets: Whether "shrunk" may add an offset for each class, or to the score, for a lean on a new domain.
+        offsets: Whether "shrunk" may add an offset for each class and common word, or to the score, on a new domain.
         masking: Which words the word-bias pass hides: those of the "lexicon", "none", "all" or "random" (Table 6).
         lexicon: The main-content words. `None` takes VADER's.
         shortcut_words: Words, hashtags or emoji to remove from every input before the model sees it.

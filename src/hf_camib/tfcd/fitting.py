@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from hf_camib.tfcd.calibration import Correction, StoredOutputs
 from hf_camib.tfcd.config import TFCDConfig
+from hf_camib.tfcd.word_offsets import fit_word_offsets
 
 GRID = tuple(step / 10 for step in range(11))
 NEGLIGIBLE_BETA = 0.05  # Half a step of the paper's grid: not worth a second pass over every input.
@@ -57,7 +58,7 @@ def _grid(stored: StoredOutputs, none: Correction, config: TFCDConfig) -> Correc
     """Section 5.1: the best accuracy, or MAE, on the grid. A tie goes to the smallest correction."""
 
     def error(correction: Correction) -> float:
-        outputs = correction.debias(stored.outputs, stored.word_outputs)
+        outputs = stored.debiased(correction)
         if stored.labels.is_regression:
             return np.abs(outputs[:, 0] - stored.targets).mean()
         return np.mean(outputs.argmax(axis=1) != stored.targets)
@@ -85,11 +86,11 @@ def _tuned_shift(stored: StoredOutputs) -> NDArray:
 
 
 def _shrunk(stored: StoredOutputs, none: Correction, config: TFCDConfig) -> Correction:
-    """The most probable weights under a prior of no correction, and an offset for any clear lean that they leave."""
+    """The most probable weights under a prior of no correction, and on a new domain offsets for the lean they leave."""
     offsets = config.offsets and config.label_bias
     if stored.labels.is_regression:
         fitted, _ = _fit(stored, none, config, _squared_loss(stored))
-        errors = stored.targets - fitted.debias(stored.outputs, stored.word_outputs)[:, 0]
+        errors = stored.targets - stored.debiased(fitted)[:, 0]
         kept = _shrinkage(len(errors) * errors.mean() ** 2 / max(errors.var(), 1e-12), 1)
         return replace(fitted, shift=(float(kept * errors.mean()),)) if kept and offsets else fitted
     rarity = _rarity(stored.targets)
@@ -104,10 +105,13 @@ def _shrunk(stored: StoredOutputs, none: Correction, config: TFCDConfig) -> Corr
     free, free_cost = _fit(stored, none, config, _log_loss(stored.targets), offsets=True)
     if 2 * (cost - free_cost) < _critical_value(NEW_DOMAIN_P, len(rarity)):
         return fitted
-    if (shift := _matching_shift(stored, free)) is None:
+    if (shift := _matching_shift(stored, free)) is not None:
+        shift += fitted.alpha * np.array(none.label_bias)  # The offsets are what alpha leaves.
+        fitted = replace(free, alpha=fitted.alpha, shift=tuple((shift - shift.mean()).tolist()))
+    if stored.texts is None or not config.word_bias:
         return fitted
-    shift += fitted.alpha * np.array(none.label_bias)  # The offsets are what alpha leaves.
-    return replace(free, alpha=fitted.alpha, shift=tuple((shift - shift.mean()).tolist()))
+    keys, weights = fit_word_offsets(stored.texts, stored.debiased(fitted), stored.targets)
+    return replace(fitted, word_keys=keys, word_weights=weights)
 
 
 def _fit(
@@ -124,7 +128,7 @@ def _fit(
     def objective(weights: NDArray) -> float:
         temperature_sd = NEW_DOMAIN_SD if offsets and weights[2] > 0 else LOG_TEMPERATURE_SD
         prior = np.square(weights / [config.prior_sd, config.prior_sd, temperature_sd, *[NEW_DOMAIN_SD] * shifts])
-        return loss(corrected(weights).debias(stored.outputs, stored.word_outputs)) + prior.sum() / 2
+        return loss(stored.debiased(corrected(weights))) + prior.sum() / 2
 
     alpha = (-2, 2) if config.label_bias and not offsets else (0, 0)
     beta = (0, 1) if config.word_bias else (0, 0)
@@ -142,7 +146,7 @@ def _matching_shift(stored: StoredOutputs, free: Correction) -> NDArray | None:
     """
     counts = np.bincount(stored.targets)
     classes, is_smaller = np.eye(len(counts)), counts.max() - counts > 2 * np.sqrt(counts.max() + counts)
-    logits = replace(free, shift=(), temperature=1.0).debias(stored.outputs, stored.word_outputs)
+    logits = stored.debiased(replace(free, shift=(), temperature=1.0))
     predicted, true = classes[logits.argmax(axis=1)], classes[stored.targets]
     called, shares = predicted.mean(axis=0), true.mean(axis=0)
     # To predict a smaller class less often than it occurs is no lean, down to the share that gives the best accuracy.

@@ -17,7 +17,7 @@ from hf_camib.runtime import fingerprint
 from hf_camib.runtime.batching import windows
 from hf_camib.runtime.errors import InputError, error_context
 from hf_camib.runtime.logging import is_main_process, logger
-from hf_camib.tfcd.calibration import Calibration, CalibrationReport, StoredOutputs
+from hf_camib.tfcd.calibration import Calibration, CalibrationReport, StoredOutputs, texts_of
 from hf_camib.tfcd.classifier import TextClassifier
 from hf_camib.tfcd.config import TFCDConfig
 from hf_camib.tfcd.fitting import NOISE, absent_classes, fit_corrections, fit_text_only
@@ -108,7 +108,7 @@ class TFCD:
         calibration = self._calibrated()
         stored = self._collect(examples, outputs, for_fitting=False)
         report = calibration.report.on(stored)
-        debiased = calibration.debias_rows(stored.outputs, stored.word_outputs, stored.text_only)
+        debiased = calibration.debias_rows(stored.outputs, stored.word_outputs, stored.text_only, stored.texts)
         report.metrics[report.method] = score(debiased, stored.targets, stored.labels)
         return report, debiased
 
@@ -179,7 +179,7 @@ class TFCD:
                 known = None if given is None else given[start:end]
                 intervened = map(self._masker.interventions, (cleaned, text))
                 found = run_distinct(self._run, window, *intervened, word, blank, outputs=known)
-                parts.append([found[0], *map(self._masker.marginal, found[1:3]), *found[3:]])
+                parts.append([found[0], *map(self._masker.marginal, found[1:3]), *found[3:], texts_of(cleaned)])
                 labels = self.labels or _numbered_classes(parts[0][0].shape[1])
                 targets += [_target(label, labels, row) for row, label in enumerate(window_labels, start)]
                 bar.update(len(window))
@@ -187,7 +187,7 @@ class TFCD:
             raise InputError("TFCD needs labelled rows, but got none.")
         if given is not None and len(given) > len(targets):
             raise InputError(f"outputs has {len(given)} rows, but there are only {len(targets)} examples.")
-        raw, logits, text_outputs, word_outputs, blank_outputs = map(np.concatenate, zip(*parts, strict=True))
+        raw, logits, text_outputs, word_outputs, blank_outputs, texts = map(np.concatenate, zip(*parts, strict=True))
         if not labels.is_regression and (logits >= 0).all() and np.allclose(logits.sum(axis=1), 1, atol=1e-5):
             raise InputError("The model's outputs are probabilities, but TFCD works on logits. Return their logarithm.")
         return StoredOutputs(
@@ -200,6 +200,7 @@ class TFCD:
             raw_outputs=raw if self._masker.shortcut_words else None,
             text_outputs=text_outputs if for_fitting else None,
             text_only=np.array(text_only),
+            texts=texts,
         )
 
 
