@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from scipy import stats
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import f1_score, roc_auc_score
-from tfcd_draws import corrections_for, new_domain, texts_of
+from tfcd_draws import Draws, corrections_for, new_domain, texts_of
 from transformers import TrainerCallback
 
 from hf_camib import load_benchmark
@@ -224,7 +224,16 @@ def tweet_model_outputs(
     return StoredOutputs(SARCASM_CLASSES, **{name: np.array(value) for name, value in arrays.items()})
 
 
-def what_limits_the_gain(stored: StoredOutputs, seed: int) -> dict[str, float]:
+def draws_from(stored: StoredOutputs, seed: int, side: NDArray | None) -> Draws:
+    """Rows to calibrate on, and the rest. With a Boolean `side`, the two come from opposite sides, each in turn."""
+    if side is None:
+        return next(iter(new_domain(stored, CALIBRATION_ROWS, DRAWS, seed).values()))
+    random, sides = np.random.default_rng(seed), [np.flatnonzero(side), np.flatnonzero(~side)]
+    pairs = [sides, sides[::-1]] * (DRAWS // 2)
+    return [(stored.take(random.permutation(one)[:CALIBRATION_ROWS]), stored.take(other)) for one, other in pairs]
+
+
+def lean_and_controls(stored: StoredOutputs, draws: Draws) -> dict[str, float]:
     """The model's lean and ranking on a new domain, and what a logistic fit and the best possible threshold gain."""
 
     def margins(rows: StoredOutputs) -> NDArray:
@@ -234,38 +243,36 @@ def what_limits_the_gain(stored: StoredOutputs, seed: int) -> dict[str, float]:
         before, after = (f1_score(rows.targets, one, average="macro") for one in (margins(rows) > 0, predicted))
         return after - before
 
-    (draws,) = new_domain(stored, CALIBRATION_ROWS, DRAWS, seed).values()
     fits = [LogisticRegression(class_weight="balanced").fit(margins(rows), rows.targets) for rows, _ in draws]
+    by_fit = [gain(rest, fit.predict(margins(rest))) for fit, (_, rest) in zip(fits, draws, strict=True)]
     return {
-        "predicted sarcastic": np.mean(margins(stored) > 0),
-        "truly sarcastic": stored.targets.mean(),
+        "predicted positive": np.mean(margins(stored) > 0),
+        "truly positive": stored.targets.mean(),
         "area under the ROC curve": roc_auc_score(stored.targets, margins(stored)),
-        "logistic fit": np.mean(
-            [gain(rest, fit.predict(margins(rest))) for fit, (_, rest) in zip(fits, draws, strict=True)]
-        ),
+        "logistic fit": np.mean(by_fit),
         "best threshold": max(gain(stored, margins(stored) > one) for one in margins(stored)),
     }
 
 
-def other_domain(data: Path, out: Path, rows: Flags) -> Iterator[list[str]]:
-    """Macro F1 has no value for each row, so these intervals are of the seeds alone."""
+def other_domain(data: Path, out: Path, rows: Flags, apart: str | None = None) -> Iterator[list[str]]:
+    """Macro F1 has no value for each row, so these intervals are of the seeds alone. `apart` names a group."""
+    groups = [row.get("group") for split in load_corpus(DataArguments(**rows)).splits.values() for row in split]
+    side, controls = None if apart is None else np.array(groups) == apart, []
     remedies = {"none": CAMIB, "no_offsets": TFCD, "no_words": "With offsets for classes alone"}
     remedies |= {"shrunk": "`calibrate`", "threshold": REWEIGHTED}
     found = np.zeros((1 + len(remedies), len(PARTS), len(SEEDS)))  # The first line is `plain`.
     tweets = {"dataset": "mmsd2", "data_dir": str(data / "mmsd2")}
     for seed, (variant, lines) in product(SEEDS, {"plain": [(0, "none")], "camib": [*enumerate(remedies, 1)]}.items()):
         outputs_on = partial(tweet_model_outputs, data, out, seed, variant)
-        home, (draws,) = (
-            outputs_on(tweets, "test"),
-            new_domain(outputs_on(rows), CALIBRATION_ROWS, DRAWS, seed).values(),
-        )
+        home, draws = outputs_on(tweets, "test"), draws_from(outputs_on(rows), seed, side)
+        if variant == "camib":
+            controls.append(lean_and_controls(outputs_on(rows), draws))
         for fitted, rest in draws:
             corrections = corrections_for(fitted)
             for (line, name), (part, stored) in product(lines, enumerate((rest, home))):
                 outputs = stored.debiased(corrections[name])
                 found[line, part, seed] += 100 * score(outputs, stored.targets, stored.labels)["f1_macro"] / DRAWS
-    limits = [what_limits_the_gain(tweet_model_outputs(data, out, seed, "camib", rows), seed) for seed in SEEDS]
-    print({name: round(100 * float(np.mean([one[name] for one in limits])), 1) for name in limits[0]})
+    print({name: round(100 * float(np.mean([one[name] for one in controls])), 1) for name in controls[0]})
     for name, scores, changes in zip([NONE, *remedies.values()], found, found - found[1], strict=True):
         margins = stats.t.ppf(0.975, len(SEEDS) - 1) * stats.sem(changes, axis=1)
         parts = zip(scores, changes.mean(1), margins, strict=True)
@@ -274,17 +281,24 @@ def other_domain(data: Path, out: Path, rows: Flags) -> Iterator[list[str]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="holds mosi/, mosi-leaky/, ravdess/, mmsd2/, mustard/, isarcasmeval/")
+    parser.add_argument(
+        "data", type=Path, help="holds mosi/, mosi-leaky/, ravdess/, mmsd2/, and a folder for each new domain"
+    )
     parser.add_argument("out", type=Path)
-    parser.add_argument("cases", nargs="*", help="stream, word, sex, mustard or isarcasmeval; by default, all")
+    parser.add_argument(
+        "cases", nargs="*", help="stream, word, sex, mustard, shows, ur_funny or isarcasmeval; by default, all"
+    )
     arguments = parser.parse_args()
     keep_freed_memory()
     data, tweets = arguments.data, str(arguments.data / "isarcasmeval" / "task_A_En_test.csv")
+    mustard, funny = ({"dataset": name, "data_dir": str(data / name)} for name in ("mustard", "ur_funny"))
     cases: dict[str, Any] = {
         "stream": leaking_stream,
         "word": word,
         "sex": sex,
-        "mustard": partial(other_domain, rows={"dataset": "mustard", "data_dir": str(data / "mustard")}),
+        "mustard": partial(other_domain, rows=mustard),
+        "shows": partial(other_domain, rows=mustard, apart="FRIENDS"),
+        "ur_funny": partial(other_domain, rows=funny),
         "isarcasmeval": partial(other_domain, rows={"dataset": tweets, "label_column": "sarcastic"}),
     }
     lines = [[name, *line] for name in arguments.cases or cases for line in cases[name](data, arguments.out)]

@@ -48,7 +48,7 @@ def texts_of(splits: Iterable[Any]) -> list[dict[str, Any]]:
 def corrections_for(fitted: StoredOutputs) -> dict[str, Correction]:
     no_offsets = fit_corrections(fitted, replace(PAPER, offsets=False))["shrunk"]
     corrections = fit_corrections(fitted, PAPER)
-    return corrections | {"no_offsets": no_offsets, "no_words": replace(corrections["shrunk"], word_keys="")}
+    return corrections | {"no_offsets": no_offsets, "no_words": replace(corrections["shrunk"], word_offsets=None)}
 
 
 def scores(fitted: StoredOutputs, scored: StoredOutputs, metric: str) -> list[float]:

@@ -110,7 +110,7 @@ def test_the_explained_terms_give_the_score_with_or_without_other_modalities():
         logits = terms["logits"] - terms["alpha"] * terms["label_bias"] - terms["beta"] * terms["word_bias"]
         logits += terms["shift"] if terms["shift"].size else 0
         assert answer["score"] == pytest.approx(
-            softmax(logits / terms["temperature"] + terms["word_offset"]).max(), abs=1e-6
+            softmax(logits / terms["temperature"] + terms.get("word_offset", 0)).max(), abs=1e-6
         )
         temperatures.add(float(terms["temperature"]))
     assert len(temperatures) == 2

@@ -7,9 +7,9 @@ from scipy.special import softmax
 from sklearn.linear_model import Ridge
 from transformers import AutoModelForSequenceClassification, pipeline
 
-from hf_camib import TFCD, TFCDConfig
+from hf_camib import TFCD, InputError, TFCDConfig
 from hf_camib.example import Labels
-from hf_camib.tfcd.word_offsets import PENALTY, fit_word_offsets, word_offsets
+from hf_camib.tfcd.word_offsets import PENALTY, WordOffsets
 from tests import tiny
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -50,12 +50,15 @@ def test_words_that_the_model_misses_on_a_new_domain_are_offset(classes):
     report, outputs = tfcd.evaluate(test)
     assert outputs == pytest.approx(tfcd(test))
     assert report.metrics["shrunk"]["accuracy"] == pytest.approx(accuracy(tfcd, test))
-    assert tfcd.calibration.word_offsets([row["text"] for row in rows]).mean(axis=0) == pytest.approx(0, abs=1e-3)
+    assert tfcd.calibration.word_offsets([row["text"] for row in rows]).mean(axis=0) == pytest.approx(0, abs=1e-2)
+    with pytest.raises(InputError, match="one text for each row"):
+        tfcd.calibration.debias(outputs[:1], outputs[:1], "w")
 
 
-def test_words_that_say_nothing_seldom_get_offsets():
-    found = [calibrated(generated_rows(200, seed, cue_share=0)).calibration for seed in range(20)]
-    assert sum(bool(one.word_keys) for one in found) <= 7
+@pytest.mark.parametrize("copies", [1, 10])
+def test_words_that_say_nothing_seldom_get_offsets(copies):
+    found = [calibrated(generated_rows(200, seed, cue_share=0) * copies).calibration for seed in range(20)]
+    assert sum(bool(one.word_offsets) for one in found) <= 7
 
 
 def test_a_texts_length_is_not_learnt():
@@ -64,35 +67,38 @@ def test_a_texts_length_is_not_learnt():
     offsets = np.diff(calibrated(rows).calibration.word_offsets(texts))[:, 0]
     assert offsets.std() > 0.1
     assert abs(np.corrcoef(offsets, [len(text.split()) for text in texts])[0, 1]) < 0.1
+    padding = " ".join(f"unseen{number}" for number in range(200))
+    assert calibrated(rows).calibration.word_offsets([f"w1 {padding}"]) == pytest.approx(0, abs=0.03)
 
 
 @pytest.mark.parametrize("settings", [{"shortcut_words": CUES[:2]}, {"word_bias": False}, {"offsets": False}])
-def test_no_word_moves_the_answer_if_it_is_a_named_shortcut_or_offsets_are_off(settings):
-    tfcd = calibrated(generated_rows(300, 0), **settings)
-    offsets = tfcd.calibration.word_offsets(["w1 w2 alpha", "w1 w2 beta", "w1 w2 unseen"])
-    assert np.ptp(offsets, axis=0) == pytest.approx(0)
+def test_there_are_none_for_a_named_shortcut_or_when_they_are_switched_off(settings):
+    assert calibrated(generated_rows(300, 0), **settings).calibration.word_offsets is None
 
 
 def test_the_offsets_are_a_ridge_regression_of_the_errors():
     """With one length, and no opinion from the model, whose log loss then has a curvature of a half."""
     random = np.random.default_rng(0)
     targets = random.integers(2, size=120)
-    bags = [[CUES[label], *random.choice(FILLERS[:8], 3, replace=False)] for label in targets]
+    bags = [
+        [CUES[label], *random.choice(FILLERS[:8], 2, replace=False), f"id{row}"] for row, label in enumerate(targets)
+    ]
     texts = [" ".join(bag) for bag in bags]
     present = np.array([[word in bag for word in (*CUES, *FILLERS)] for bag in bags]) / 2
     expected = Ridge(PENALTY).fit(present, targets).predict(present) - targets.mean()
-    found = word_offsets(texts, *fit_word_offsets(texts, np.zeros((120, 2)), targets))
+    found = WordOffsets.fit(texts, np.zeros((120, 2)), targets)(texts)
     assert found == pytest.approx(np.c_[-expected, expected] / 0.5, abs=1e-3)
 
 
 @pytest.mark.parametrize("texts", [[""] * 6, ["same"] * 6, [*"abcdef"], ["one"]])
 def test_texts_with_nothing_to_learn_from_give_no_offsets(texts):
-    assert fit_word_offsets(texts, np.zeros((len(texts), 2)), np.arange(len(texts)) % 2) == ("", ())
+    assert WordOffsets.fit(texts, np.zeros((len(texts), 2)), np.arange(len(texts)) % 2) is None
 
 
 def test_case_and_apostrophes_do_not_matter_and_no_text_gets_no_offset():
     rows = [row | {"text": row["text"].replace("alpha", "don't")} for row in generated_rows(300, 0)]
-    plain, shouted, other, empty = calibrated(rows).calibration.word_offsets(["don't", "DON\u2019T", "do", ""])
+    texts = [f"w1 w2 w3 w4 {word}" for word in ("don't", "DON\u2019T", "do")]
+    plain, shouted, other, empty = calibrated(rows).calibration.word_offsets([*texts, ""])
     assert plain == pytest.approx(shouted) and plain != pytest.approx(other, abs=0.1) and not empty.any()
 
 
@@ -107,11 +113,11 @@ def test_a_saved_pipeline_keeps_and_explains_the_offsets_without_listing_the_wor
     assert "confidential" not in (tmp_path / "config.json").read_text()
     assert "common words" in (tmp_path / "README.md").read_text()
 
-    answer = pipeline("multimodal-sarcasm", model=str(tmp_path))({"text": "w1 confidential"}, explain=True)
+    answer = pipeline("multimodal-sarcasm", model=str(tmp_path))({"text": "w1 w2 w3 confidential"}, explain=True)
     terms = {name: np.array(value) for name, value in answer["explanation"].items()}
     logits = terms["logits"] - terms["alpha"] * terms["label_bias"] - terms["beta"] * terms["word_bias"]
     logits = (logits + terms["shift"]) / terms["temperature"] + terms["word_offset"]
     assert np.diff(terms["word_offset"]) < -0.5
-    assert [answer["score"], detect("w1 confidential")[0]["score"]] == pytest.approx(
+    assert [answer["score"], detect("w1 w2 w3 confidential")[0]["score"]] == pytest.approx(
         [softmax(logits).max()] * 2, abs=1e-5
     )

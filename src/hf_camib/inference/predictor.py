@@ -253,9 +253,10 @@ class Predictor:
                 }
                 if self.processor.tokenizer is not None:
                     prediction.tfcd_terms["word_bias"] = debiased.word_outputs[at].tolist()
+                    prediction.tfcd_terms["masked_text"] = " ".join(words_of(debiased.counterfactuals[at]))
+                if correction.word_offsets:
                     texts = texts_of([calibration.without_shortcuts(examples[at])])
                     prediction.tfcd_terms["word_offset"] = correction.word_offsets(texts)[0].tolist()
-                    prediction.tfcd_terms["masked_text"] = " ".join(words_of(debiased.counterfactuals[at]))
         return predictions
 
     def _run(self, examples: list[Example], options: _Options) -> list[Prediction]:

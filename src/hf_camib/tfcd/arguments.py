@@ -13,7 +13,7 @@ class TFCDArguments:
     tfcd_alpha: float | None = flag("The weight of the label bias, for the fixed method.")
     tfcd_beta: float | None = flag("The weight of the word bias, for the fixed method.")
     tfcd_label_bias: bool = flag("Subtract the label bias.", True)
-    tfcd_word_bias: bool = flag("Subtract the word bias.", True)
+    tfcd_word_bias: bool = flag("Subtract the word bias, and on a new domain allow offsets for words.", True)
     tfcd_offsets: bool | None = flag("Offset the model's lean on a new domain. On for calibrate, and off for train.")
     tfcd_masking: str = flag("Which words the word-bias pass hides.", "lexicon", choices=MASKINGS)
     tfcd_lexicon: str | None = flag("A file of main-content words, one a line. By default, VADER's.")

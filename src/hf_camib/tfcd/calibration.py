@@ -1,7 +1,7 @@
 """What calibration learns: the subtraction of section 4.2, the report on it, and the form that a checkpoint stores."""
 
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from io import StringIO
 from pathlib import Path
@@ -15,7 +15,7 @@ from hf_camib.metrics import score
 from hf_camib.runtime.atomic import staging_for
 from hf_camib.runtime.errors import InputError, loading
 from hf_camib.tfcd.masking import Masker, Model, is_text_only, run_distinct
-from hf_camib.tfcd.word_offsets import word_offsets
+from hf_camib.tfcd.word_offsets import WordOffsets
 
 CALIBRATION_FILE = "tfcd.json"
 TITLES = {
@@ -62,8 +62,7 @@ class Correction:
     temperature: float = 1.0
     shift: tuple[float, ...] = ()  # An offset for each output, if any.
     midpoint: float | None = None  # Of the label scale, for scores.
-    word_keys: str = field(default="", repr=False)  # The words that have offsets, if any.
-    word_weights: tuple[float, ...] = field(default=(), repr=False)
+    word_offsets: WordOffsets | None = field(default=None, repr=False)
 
     @property
     def needs_word_pass(self) -> bool:
@@ -88,12 +87,11 @@ class Correction:
         if self.shift:
             debiased += self.shift
         debiased /= self.temperature
-        return debiased + self.word_offsets(texts) if self.word_keys and texts is not None else debiased
-
-    def word_offsets(self, texts: Collection[str]) -> NDArray:
-        if not self.word_keys:
-            return np.zeros((len(texts), len(self.label_bias)))
-        return word_offsets(texts, self.word_keys, self.word_weights)
+        if self.word_offsets is None or texts is None:
+            return debiased
+        if isinstance(texts, str) or len(texts) != len(outputs):
+            raise InputError("texts must be a list, with one text for each row of outputs.")
+        return debiased + self.word_offsets(texts)
 
     def _lean(self, outputs: ArrayLike) -> NDArray:
         """How far outputs lie from no opinion, which is equal logits or the middle of the scale."""
@@ -131,8 +129,8 @@ class CalibrationReport:
 
     @classmethod
     def from_dict(cls, saved: Mapping[str, Any]) -> Self:
-        corrections = {name: Correction(**_with_tuples(one)) for name, one in saved["corrections"].items()}
-        return cls(**{**saved, "corrections": corrections, "labels": Labels(**_with_tuples(saved["labels"]))})
+        corrections = {name: Correction(**_from_json(one)) for name, one in saved["corrections"].items()}
+        return cls(**{**saved, "corrections": corrections, "labels": Labels(**_from_json(saved["labels"]))})
 
     def __str__(self) -> str:
         return self.describe()
@@ -156,8 +154,8 @@ class CalibrationReport:
         if shift := self.corrections[self.method].shift:
             offsets = zip(self.labels.names or ["the score"], shift, strict=True)
             notes.append(f"Offsets for the model's lean: {', '.join(f'{name} {by:+.2f}' for name, by in offsets)}")
-        if keys := self.corrections[self.method].word_keys:
-            notes.append(f"Offsets for its lean on {len(keys.split())} common words")
+        if words := self.corrections[self.method].word_offsets:
+            notes.append(f"Offsets for the model's lean on {len(words.keys.split())} common words")
         text = StringIO()
         Console(file=text, width=120, color_system=None, force_jupyter=False).print(table)
         heading = f"TFCD on {self.rows:,} {rows}, {self.masked_share:.0%} with a word to mask"
@@ -210,8 +208,8 @@ class Calibration(Masker, Correction):
     def from_dict(cls, saved: Mapping[str, Any]) -> Self:
         try:
             report, text_only = CalibrationReport.from_dict(saved["report"]), saved.get("text_only")
-            text_only = text_only and Correction(**_with_tuples(text_only))
-            return cls(**{**_with_tuples(saved), "report": report, "text_only": text_only})
+            text_only = text_only and Correction(**_from_json(text_only))
+            return cls(**{**_from_json(saved), "report": report, "text_only": text_only})
         except (AttributeError, KeyError, TypeError) as error:
             raise InputError(f"The stored TFCD calibration cannot be read ({error!r}). Calibrate again.") from error
 
@@ -239,6 +237,9 @@ def texts_of(examples: Sequence[Example]) -> NDArray:
     return np.array([" ".join(words_of(example)) for example in examples], dtype=object)
 
 
-def _with_tuples(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """JSON turns tuples into lists; this turns them back."""
-    return {name: tuple(value) if isinstance(value, list) else value for name, value in saved.items()}
+def _from_json(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """JSON turns tuples into lists, and word offsets into a dict; this turns them back."""
+    fields = {name: tuple(value) if isinstance(value, list) else value for name, value in saved.items()}
+    if fields.get("word_offsets"):
+        fields["word_offsets"] = WordOffsets(**_from_json(saved["word_offsets"]))
+    return fields

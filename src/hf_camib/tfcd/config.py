@@ -21,7 +21,7 @@ class TFCDConfig:
         alpha: The weight of the label bias, for "fixed".
         beta: The weight of the word bias, for "fixed".
         label_bias: Whether to subtract the label bias (the paper's Table 4).
-        word_bias: Whether to subtract the word bias (Table 4).
+        word_bias: Whether to subtract the word bias (Table 4), and to allow offsets for words.
         offsets: Whether "shrunk" may add an offset for each class and common word, or to the score, on a new domain.
         masking: Which words the word-bias pass hides: those of the "lexicon", "none", "all" or "random" (Table 6).
         lexicon: The main-content words. `None` takes VADER's.

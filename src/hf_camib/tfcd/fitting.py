@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from hf_camib.tfcd.calibration import Correction, StoredOutputs
 from hf_camib.tfcd.config import TFCDConfig
-from hf_camib.tfcd.word_offsets import fit_word_offsets
+from hf_camib.tfcd.word_offsets import WordOffsets
 
 GRID = tuple(step / 10 for step in range(11))
 NEGLIGIBLE_BETA = 0.05  # Half a step of the paper's grid: not worth a second pass over every input.
@@ -110,8 +110,7 @@ def _shrunk(stored: StoredOutputs, none: Correction, config: TFCDConfig) -> Corr
         fitted = replace(free, alpha=fitted.alpha, shift=tuple((shift - shift.mean()).tolist()))
     if stored.texts is None or not config.word_bias:
         return fitted
-    keys, weights = fit_word_offsets(stored.texts, stored.debiased(fitted), stored.targets)
-    return replace(fitted, word_keys=keys, word_weights=weights)
+    return replace(fitted, word_offsets=WordOffsets.fit(stored.texts, stored.debiased(fitted), stored.targets))
 
 
 def _fit(

@@ -99,7 +99,7 @@ class TFCD:
                 "Only 'No debiasing' reads the shortcut words, so it scores best on rows where they still hold."
             )
         report = CalibrationReport.measure(self.config.method, fit_corrections(stored, self.config), stored)
-        fitted = asdict(report.corrections[report.method]) | asdict(self._masker)
+        fitted = vars(report.corrections[report.method]) | asdict(self._masker)
         self._keep(Calibration(**fitted, report=report, text_only=fit_text_only(stored, self.config)))
         return report
 
