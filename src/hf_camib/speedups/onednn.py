@@ -109,7 +109,7 @@ def _multiply(rows: Tensor, weight: Tensor, bias: Tensor | None = None, then_gel
 def bucket(tokens: int) -> int:
     """Round a token count up, so that oneDNN reuses its compiled kernels. It keeps nearly a megabyte for each shape."""
     ceiling = 2 ** tokens.bit_length()
-    return tokens + -tokens % max(ceiling // 32, min(ceiling // 16, 16), 1)
+    return tokens + -tokens % max(ceiling // 32, min(ceiling // 8, 16), 1)
 
 
 def pad_to_bucket(values: Tensor) -> Tensor:

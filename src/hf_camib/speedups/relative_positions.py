@@ -43,7 +43,7 @@ def project_positions(attention: Any, table: Tensor, reach: int, scale: float) -
     return torch.cat([term.unflatten(1, (attention.num_attention_heads, -1)).transpose(0, 1) for term in terms]) * scale
 
 
-def offsets_from(positions: Tensor, first: int, count: int) -> Tensor:
+def _offsets_from(positions: Tensor, first: int, count: int) -> Tensor:
     """The projected positions of `count` offsets, from `first` onwards."""
     is_whole = count == positions.shape[1]  # Only one run of that length fits.
     return positions if is_whole else positions.narrow(1, positions.shape[1] // 2 + first, count).contiguous()
@@ -73,7 +73,7 @@ def _by_offset(content: Tensor, vectors: Tensor) -> Tensor:
         size = min(_BLOCK, width - start)
         count = width + size
         tokens = (content if size == width else content[:, :, :, start : start + size]).reshape(terms * heads, -1, dim)
-        reached = offsets_from(vectors, -start - size, count)
+        reached = _offsets_from(vectors, -start - size, count)
         strides = (heads * lanes * size * count, lanes * size * count, size * count, count - 1, 1)
         blocks.append(torch.bmm(tokens, reached.mT).as_strided((terms, heads, lanes, size, width), strides, size))
     return blocks[0] if len(blocks) == 1 else torch.cat(blocks, dim=3)

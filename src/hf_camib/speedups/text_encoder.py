@@ -16,9 +16,7 @@ from transformers.models.modernbert.modeling_modernbert import apply_rotary_pos_
 from hf_camib.speedups import onednn
 from hf_camib.speedups.functional import attention
 from hf_camib.speedups.packing import Lanes, Packing
-from hf_camib.speedups.relative_positions import offsets_from, position_layers, position_scores, project_positions
-
-_WIDEST_KEPT = 48  # Up to this many tokens, each width of lane keeps its own copy of the projected positions.
+from hf_camib.speedups.relative_positions import position_layers, position_scores, project_positions
 
 
 def packable_backbones(model: nn.Module) -> list[Any]:
@@ -173,12 +171,8 @@ class _DebertaPass(_BertPass):
         # An adapter can be switched with no change of weights, so only what plain layers give is kept.
         if self.cache is None or not all(isinstance(layer, nn.Linear) for layer in position_layers(block).values()):
             return project_positions(block, table, self.packing.width, scale)
-        width = self.packing.width
-        reach = 2 ** (width - 1).bit_length()
-        positions = self._cached((block, reach), lambda: project_positions(block, table, reach, scale))
-        if width > _WIDEST_KEPT:
-            return positions
-        return self._cached((block, reach, width), lambda: offsets_from(positions, -width, 2 * width))
+        reach = 2 ** (self.packing.width - 1).bit_length()
+        return self._cached((block, reach), partial(project_positions, block, table, reach, scale))
 
 
 class _ModernBertPass(_Pass):
